@@ -17,9 +17,9 @@ import onnx
 import pytest
 import tensorflow as tf
 
-from flow2onnx.builder.runtime import open_session
-from flow2onnx.cli import converting
-from flow2onnx.handlers import registry
+from flow2onnx.cli.convert import COMMAND
+from flow2onnx.targets.onnxruntime.session import open_session
+from flow2onnx.translate import registry
 
 ROOT = Path(__file__).parent.parent
 WEIGHTS = np.random.default_rng(0).standard_normal([32, 48]).astype(np.float32)
@@ -31,7 +31,7 @@ class Ended(NamedTuple):
     err: str
 
 
-def run(*words, command=converting.COMMAND):
+def run(*words, command=COMMAND):
     """In this process, which saves the imports."""
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         code = command.run([str(word) for word in words])
@@ -45,7 +45,7 @@ def convert(*words):
     return out
 
 
-def refusal(*words, code=2, command=converting.COMMAND):
+def refusal(*words, code=2, command=COMMAND):
     """The one message of a conversion that must fail, and leave nothing behind."""
     before = set(Path().iterdir())
     ended = run(*words, command=command)

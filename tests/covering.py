@@ -10,7 +10,7 @@ import functools
 from contextlib import contextmanager
 from unittest import mock
 
-from flow2onnx.handlers import translator
+from flow2onnx.translate import translator
 
 
 @contextmanager

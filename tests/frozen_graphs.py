@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from flow2onnx.readers.export import to_graph_def
+from flow2onnx.readers.graphdef.export import to_graph_def
 
 
 def run_frozen(model, feed):

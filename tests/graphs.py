@@ -7,11 +7,12 @@ import numpy as np
 import onnx
 import pytest
 
-from flow2onnx.builder import Builder, Model
-from flow2onnx.builder.encoding import encode
-from flow2onnx.builder.lowering import lower
-from flow2onnx.builder.runtime import open_session
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Model
+from flow2onnx.onnx_file.encoder import encode
 from flow2onnx.optimizer import optimize
+from flow2onnx.targets import ONNXRUNTIME, lower
+from flow2onnx.targets.onnxruntime.session import open_session
 
 
 def checked_session(encoded, *, optimized=True):
@@ -48,7 +49,7 @@ def assert_same(found, expected, tolerance=1e-5):
 
 def built(build, *shapes, opset=18, dtype=np.float32):
     """A Builder with the graph `build(b, *inputs)`. A dim may be a name."""
-    b = Builder(Model(opset))
+    b = Builder(Model(opset), ONNXRUNTIME)
     results = build(b, *(b.input(np.dtype(dtype), shape, f"x{i}") for i, shape in enumerate(shapes)))
     for i, result in enumerate(results if isinstance(results, list | tuple) else [results]):
         b.output(result, f"y{i}")
@@ -56,7 +57,7 @@ def built(build, *shapes, opset=18, dtype=np.float32):
 
 
 def finished(b):
-    lower(b)
+    lower(b, ONNXRUNTIME)
     return bytes(encode(b.model))
 
 

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from flow2onnx.builder.encoding import encode
-from flow2onnx.builder.lowering import lower
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.handlers.translator import translate
+from flow2onnx.onnx_file.encoder import encode
 from flow2onnx.optimizer import optimize
 from flow2onnx.optimizer.boundaries import make_channels_first
-from flow2onnx.readers.graphdef import read_graph_def
+from flow2onnx.readers.graphdef.reader import read_graph_def
+from flow2onnx.targets import ONNXRUNTIME, lower
+from flow2onnx.translate.translator import translate
 from graphs import assert_same, checked_session, op_counts
 
 AWKWARD = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -2.5, np.nan, np.inf, -np.inf]
@@ -134,13 +134,13 @@ def source_of(traced):
 
 def convert(source, opset, *, nchw=False, **options):
     """The bytes of the ONNX file."""
-    b = translate(source, opset)
+    b = translate(source, opset, ONNXRUNTIME)
     if nchw:
         graph = b.model.graph
         outputs = [name for name, y in zip(b.model.output_names, graph.outputs) if y.rank == 4]
         make_channels_first(b, [x.name for x in graph.inputs if x.rank == 4], outputs)
     optimize(b, **options)
-    lower(b)
+    lower(b, ONNXRUNTIME)
     return bytes(encode(b.model))
 
 

@@ -5,7 +5,7 @@ from random import Random
 
 import numpy as np
 
-from flow2onnx.builder.dims import product, typical
+from flow2onnx.ir.dims import product, typical
 
 
 def random_graph(seed, steps, kinds=None):

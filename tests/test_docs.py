@@ -17,8 +17,8 @@ import pytest
 
 import flow2onnx
 from commands import ROOT, demo, run, scratch  # noqa: F401
-from flow2onnx.cli import converting, optimizing
-from flow2onnx.cli.running import Exit
+from flow2onnx.cli import convert, optimize
+from flow2onnx.cli.command import Exit
 from generate_op_table import PAGE, op_table
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -88,7 +88,7 @@ def test_the_links_lead_somewhere(page):
 
 def test_every_flag_and_exit_code_is_documented():
     text = text_of("docs/command-line.md")
-    helps = "".join(module.COMMAND.parser().format_help() for module in (converting, optimizing))
+    helps = "".join(module.COMMAND.parser().format_help() for module in (convert, optimize))
     flags = set(re.findall(r"^  (?:-\w(?: \w+)?, )?(--[\w-]+)", helps, re.MULTILINE))
     assert len(flags) > 30 and not flags - set(re.findall(r"`(--[\w-]+)", text))
     assert all(f"\n| {code.value} |" in text for code in Exit)

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from flow2onnx.handlers.registry import registered_ops
+from flow2onnx.translate.registry import registered_ops
 from fuzz_graphs import try_graph
 from graph_fuzzer.checking import FAULTS, check, culprit
 from graph_fuzzer.programs import Program, Step, weights

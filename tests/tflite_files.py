@@ -11,9 +11,10 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from flatbuffers import flexbuffers
 
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.handlers.translator import translate
 from flow2onnx.optimizer import optimize
 from flow2onnx.readers.tflite import read_tflite
+from flow2onnx.targets import ONNXRUNTIME
+from flow2onnx.translate.translator import translate
 from graphs import assert_same, checked_session, finished
 
 SAME, VALID = 0, 1
@@ -156,7 +157,7 @@ def read(content, **choices):
 
 
 def converted(source, opset=18):
-    b = translate(source, opset)
+    b = translate(source, opset, ONNXRUNTIME)
     optimize(b)
     return finished(b)
 

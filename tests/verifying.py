@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from flow2onnx.options import Options
 from flow2onnx.pipeline import convert
-from flow2onnx.readers.graphdef import read_graph_def
+from flow2onnx.readers.graphdef.reader import read_graph_def
 from flow2onnx.verify import Settings
 
 

@@ -18,7 +18,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from flow2onnx.handlers.registry import registered_ops
+from flow2onnx.translate.registry import registered_ops
 
 CPU_SECONDS_PER_GRAPH = 60
 HARMLESS = {"right", "refused", "undefined", "known limit"}

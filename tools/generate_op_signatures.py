@@ -2,7 +2,7 @@
 
 import json
 
-from flow2onnx.readers import schema
+from flow2onnx.readers.graphdef import schema
 from flow2onnx.readers.signatures import TABLE, table_row
 
 

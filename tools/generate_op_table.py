@@ -4,9 +4,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NoReturn
 
-from flow2onnx.handlers.registry import registered_ops
 from flow2onnx.options import OPSETS
 from flow2onnx.readers.signatures import signature_of
+from flow2onnx.translate.registry import registered_ops
 
 PAGE = Path(__file__).parent.parent / "docs/ops.md"
 PACKAGE = "flow2onnx.handlers."

@@ -19,12 +19,13 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import tensorflow as tf
 
 from flow2onnx import optimizer, tf_op
-from flow2onnx.builder import Builder, Node
-from flow2onnx.handlers.registry import registered_ops
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Node
 from flow2onnx.options import Options
 from flow2onnx.pipeline import convert
-from flow2onnx.readers.graphdef import read_graph_def
+from flow2onnx.readers.graphdef.reader import read_graph_def
 from flow2onnx.readers.source import SourceModel
+from flow2onnx.translate.registry import registered_ops
 from flow2onnx.verify import Settings, Verdict
 
 MODELS: dict[str, tuple[Callable[..., Any], list[tf.TensorSpec]]] = {}

@@ -17,8 +17,7 @@ from flow2onnx.errors import (
     VerificationError,
     WriteError,
 )
-
-__version__ = "0.1.0"
+from flow2onnx.version import __version__ as __version__
 
 __all__ = [
     "Builder",
@@ -46,7 +45,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from flow2onnx import convert
-    from flow2onnx.builder import Builder, Value
+    from flow2onnx.builder import Builder
     from flow2onnx.builder.reshape_rule import infer_reshape
     from flow2onnx.convert import (
         from_file,
@@ -56,16 +55,17 @@ if TYPE_CHECKING:
         from_saved_model,
         from_tflite,
     )
-    from flow2onnx.handlers.registry import tf_op
+    from flow2onnx.ir import Value
     from flow2onnx.optimize import optimize_model
+    from flow2onnx.translate.registry import tf_op
 else:
     _MODULES = {
         **{name: "api.conversions" for name in __all__ if name.startswith("from_")},
         "Builder": "builder",
-        "Value": "builder",
+        "Value": "ir",
         "infer_reshape": "builder.reshape_rule",
         "optimize_model": "api.optimization",
-        "tf_op": "handlers.registry",
+        "tf_op": "translate.registry",
     }
 
     def __getattr__(name):

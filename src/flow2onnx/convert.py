@@ -8,7 +8,7 @@ from flow2onnx.api.conversions import (
     from_saved_model,
     from_tflite,
 )
-from flow2onnx.cli.converting import COMMAND
+from flow2onnx.cli.convert import COMMAND
 
 __all__ = ["from_file", "from_function", "from_graph_def", "from_keras", "from_saved_model", "from_tflite"]
 

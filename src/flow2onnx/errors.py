@@ -46,3 +46,8 @@ class VerificationError(Flow2OnnxError):
     def __init__(self, message: str, verdict: object = None) -> None:
         super().__init__(message)
         self.verdict: Any = verdict
+
+
+def printable(text: str) -> str:
+    """The text on one line, with escape codes and other invisible characters spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,7 +1,7 @@
 """`python -m flow2onnx.optimize`: the optimizer, for an ONNX file from any exporter."""
 
 from flow2onnx.api.optimization import optimize_model
-from flow2onnx.cli.optimizing import COMMAND
+from flow2onnx.cli.optimize import COMMAND
 
 __all__ = ["optimize_model"]
 

@@ -71,11 +71,6 @@ class Options:
             raise UsageError(f"there is no target {unknown[0]!r}: choose from {', '.join(choices)}")
 
     @property
-    def rank_limit(self) -> int | None:
-        """The strictest of `max_rank` and the targets' limits."""
-        return min(filter(None, [self.max_rank, *map(RANK_LIMITS.get, self.targets)]), default=None)
-
-    @property
     def notes(self) -> list[str]:
         return [
             f"--target {target} has no effect: the result is standard ONNX"

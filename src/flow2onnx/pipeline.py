@@ -8,22 +8,23 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flow2onnx.builder import Builder, wire
-from flow2onnx.builder.lowering import lower
-from flow2onnx.handlers.translator import translate
+from flow2onnx.builder import Builder
+from flow2onnx.io_names import apply_names, plan_names
+from flow2onnx.onnx_file import wire
 from flow2onnx.optimizer import optimize, passes_for
 from flow2onnx.optimizer.boundaries import make_channels_first
 from flow2onnx.optimizer.transposes.report import explain_transposes, nchw_advice
 from flow2onnx.options import Options
 from flow2onnx.readers.source import SourceModel
-from flow2onnx.renaming import apply_names, plan_names
 from flow2onnx.report import Layout, Report, describe
+from flow2onnx.targets import Target, lower, target_for
+from flow2onnx.translate.translator import translate
 from flow2onnx.writer import write_draft
-from flow2onnx.writer.loading import check_loads, unknown_ranks
-from flow2onnx.writer.staging import staging
+from flow2onnx.writer.atomic_files import staging
+from flow2onnx.writer.load_check import check_loads, unknown_ranks
 
 if TYPE_CHECKING:
-    from flow2onnx.builder.importing import Imported
+    from flow2onnx.onnx_file.importer import Imported
     from flow2onnx.verify import Settings
 
 Progress = Callable[[str], object]  # told of each stage as it begins
@@ -34,10 +35,12 @@ def convert(
 ) -> Report:
     inputs, outputs = plan_names(source, options.renaming)
     nchw = inputs.in_source(options.inputs_as_nchw), outputs.in_source(options.outputs_as_nchw)
+    target = target_for(options)
     translation = partial(
         translate,
         source,
         options.opset,
+        target,
         custom_ops=options.custom_ops,
         keep_unsupported=options.keep_unsupported,
         domains=options.domains,
@@ -50,18 +53,18 @@ def convert(
         progress("translating")
         b = translation()
         progress("optimizing")
-        layout = _optimize(b, nchw, options)
+        layout = _optimize(b, nchw, options, target)
         apply_names(b.model, inputs, outputs)
         if options.graph_name:
             b.model.graph.extra = wire.text(2, options.graph_name)
-        lower(b)
+        lower(b, target)
         progress("writing")
         loads = check_loads(b.model)
         draft = write_draft(b.model, stage, external_data=options.external_data)
         verdict = None
         if settings:
             progress("verifying")
-            recipe = Recipe(translation, passes_for(options.rank_limit, options.optimize))
+            recipe = Recipe(translation, passes_for(target.max_rank, options.optimize))
             verdict = check.run(draft.path, Boundary(inputs.new, outputs.new, *nchw), recipe)
         result = describe(b.model, draft.publish(), draft.size, loads, layout)
     notes = [*options.notes, *b.model.notes, *unknown_ranks(b.model)]
@@ -76,29 +79,32 @@ def optimize_onnx(
     settings: Settings | None,
     progress: Progress = str,
 ) -> Report:
+    target = target_for(options)
     b, nchw = imported.builder, (options.inputs_as_nchw, options.outputs_as_nchw)
     with staging(output, imported.files) as stage:
         progress("optimizing")
-        layout = _optimize(b, nchw, options)
-        lower(b)
+        layout = _optimize(b, nchw, options, target)
+        lower(b, target)
         progress("writing")
         loads = check_loads(b.model, original)
         draft = write_draft(b.model, stage, external_data=options.external_data or len(imported.files) > 1)
         verdict = None
         if settings:
-            from flow2onnx.builder.importing import import_model
+            from flow2onnx.onnx_file.importer import import_model
             from flow2onnx.verify import Boundary, Recipe, compare_onnx
 
             progress("verifying")
-            recipe = Recipe(partial(import_model, original), passes_for(options.rank_limit))
+            recipe = Recipe(lambda: import_model(original, target).builder, passes_for(target.max_rank))
             verdict = compare_onnx(original, draft.path, settings, Boundary({}, {}, *nchw), recipe)
         result = describe(b.model, draft.publish(), draft.size, loads, layout)
     return Report(imported.files, "onnx", verdict, [*options.notes, *b.model.notes], result, imported.ops)
 
 
-def _optimize(b: Builder, nchw: tuple[Sequence[str], Sequence[str]], options: Options) -> Layout:
+def _optimize(
+    b: Builder, nchw: tuple[Sequence[str], Sequence[str]], options: Options, target: Target
+) -> Layout:
     make_channels_first(b, *nchw)
-    optimize(b, passes=passes_for(options.rank_limit, options.optimize))
+    optimize(b, passes=passes_for(target.max_rank, options.optimize))
     if not options.optimize:
         return Layout()
     return Layout(nchw_advice(b) if options.advise else (), explain_transposes(b) if options.explain else ())

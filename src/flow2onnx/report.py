@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flow2onnx.builder import Model, Value
-from flow2onnx.builder.dtypes import STRING, UNKNOWN
-from flow2onnx.builder.encoding import SPARSE_INITIALIZER
-from flow2onnx.builder.naming import dim_name
+from flow2onnx.ir import Model, Value
+from flow2onnx.ir.dtypes import STRING, UNKNOWN
+from flow2onnx.ir.names import dim_name
+from flow2onnx.onnx_file.encoder import SPARSE_INITIALIZER
 
 if TYPE_CHECKING:
     from flow2onnx.verify import Verdict

@@ -2,18 +2,20 @@ import numpy as np
 import onnx
 import pytest
 
-from flow2onnx.builder import Builder, Model
-from flow2onnx.builder.dims import symbol
-from flow2onnx.builder.dtypes import FLOAT16, FLOAT32
+from flow2onnx.builder import Builder
 from flow2onnx.errors import OpsetError, ShapeError
+from flow2onnx.ir import Model
+from flow2onnx.ir.dims import symbol
+from flow2onnx.ir.dtypes import FLOAT16, FLOAT32
 from flow2onnx.optimizer import optimize
+from flow2onnx.targets import ONNXRUNTIME
 from graphs import assert_same, built, checked_session, finished, op_counts, weights
 from random_onnx import random_graph
 
 
 @pytest.fixture
 def b():
-    return Builder(Model(18))
+    return Builder(Model(18), ONNXRUNTIME)
 
 
 def test_a_literal_takes_the_type_of_its_partner(b):
@@ -92,7 +94,7 @@ def test_a_tied_weight_is_stored_once():
 
 
 def test_steps_that_lead_back_to_a_weight_end():
-    b = Builder(Model(18))
+    b = Builder(Model(18), ONNXRUNTIME)
     first = weight = b.const(np.arange(512, dtype=np.float32).reshape(256, 2))
     for _ in range(5):
         weight = b.gather(weight, [1, 0], 1)

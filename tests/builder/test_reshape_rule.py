@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flow2onnx import infer_reshape
-from flow2onnx.builder.dims import symbol
 from flow2onnx.errors import ShapeError
+from flow2onnx.ir.dims import symbol
 from graphs import built, checked_session, finished
 
 COPIES = {"zero_copies": True}

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from covering import handled_ops
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.handlers.registry import registered_ops
-from flow2onnx.handlers.translator import translate
+from flow2onnx.targets import ONNXRUNTIME
+from flow2onnx.translate.registry import registered_ops
+from flow2onnx.translate.translator import translate
 from generate_op_table import is_conversion
 
 TESTS = Path(__file__).parents[1]
@@ -40,7 +41,7 @@ def ops_of(row):
     """Those whose handlers the row runs. A refusal shows nothing of a handler's numbers."""
     with handled_ops() as ops, suppress(UnsupportedError):
         if not getattr(row, "refused", None):
-            translate(row.source(False)[1], OPSET)
+            translate(row.source(False)[1], OPSET, ONNXRUNTIME)
     return ops
 
 

@@ -6,8 +6,8 @@ import pytest
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.optimizer import optimize
 from flow2onnx.optimizer.transposes import TransposeOptimizer
-from flow2onnx.optimizer.transposes.planning import plan
-from flow2onnx.optimizer.transposes.sites import Problem
+from flow2onnx.optimizer.transposes.layout_cost import Problem
+from flow2onnx.optimizer.transposes.layout_plan import plan
 from graphs import built, highest_rank, optimized_counts
 from random_onnx import random_graph
 

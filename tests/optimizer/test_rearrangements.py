@@ -1,6 +1,6 @@
 import numpy as np
 
-from flow2onnx.builder.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64
+from flow2onnx.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 from graphs import Rewrite, rewrite_table, weights
 
 

@@ -5,8 +5,8 @@ from tensorflow.core.protobuf.saver_pb2 import SaverDef
 
 import reader_samples
 from flow2onnx.errors import ModelError, UsageError
-from flow2onnx.readers.bundle import Bundle
-from flow2onnx.readers.checkpoint import read_checkpoint
+from flow2onnx.readers.checkpoint.bundle import Bundle
+from flow2onnx.readers.checkpoint.reader import read_checkpoint
 from frozen_graphs import assert_computes, noise, ops_of
 
 v1 = tf.compat.v1

@@ -9,7 +9,7 @@ import tf_keras
 
 import reader_samples
 from flow2onnx.errors import ModelError, UnsupportedError
-from flow2onnx.readers.keras import read_keras_file
+from flow2onnx.readers.keras.reader import read_keras_file
 from frozen_graphs import assert_computes, noise
 
 IMAGE = noise(2, 4, 4, 2)

@@ -5,7 +5,7 @@ import tensorflow as tf
 import tf_keras
 
 from flow2onnx.errors import ModelError, UsageError
-from flow2onnx.readers.live import read_function, read_keras_model
+from flow2onnx.readers.in_memory import read_function, read_keras_model
 from frozen_graphs import assert_computes, noise
 
 X, Y = noise(2, 3), noise(2, 3) ** 2

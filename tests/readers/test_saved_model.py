@@ -10,9 +10,9 @@ import tf_keras
 
 import reader_samples
 from flow2onnx.errors import ModelError, UnsupportedError, UsageError
-from flow2onnx.readers.export import to_graph_def
-from flow2onnx.readers.graphdef import read_graph_def
-from flow2onnx.readers.saved_model import read_saved_model
+from flow2onnx.readers.graphdef.export import to_graph_def
+from flow2onnx.readers.graphdef.reader import read_graph_def
+from flow2onnx.readers.saved_model.reader import read_saved_model
 from frozen_graphs import assert_computes, noise, ops_of, run_frozen
 
 v1 = tf.compat.v1
@@ -202,7 +202,7 @@ def test_tensorflow_1(tmp_path, as_text):
 def test_weights_are_mapped_and_tensorflow_is_not_imported(tmp_path):
     program = """if True:
         import mmap, pathlib, sys
-        from flow2onnx.readers.saved_model import read_saved_model
+        from flow2onnx.readers.saved_model.reader import read_saved_model
         nodes = read_saved_model(pathlib.Path(sys.argv[1])).nodes.values()
         (value,) = [node.attrs["value"] for node in nodes if node.op == "VarHandleOp"]
         assert isinstance(value.base.base.obj, mmap.mmap)

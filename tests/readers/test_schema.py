@@ -6,9 +6,9 @@ from tensorflow.core.protobuf import tensor_bundle_pb2, trackable_object_graph_p
 from tensorflow.core.util import saved_tensor_slice_pb2
 
 from flow2onnx.errors import ModelError, UnsupportedError
-from flow2onnx.readers import schema
+from flow2onnx.readers.graphdef import schema
+from flow2onnx.readers.graphdef.values import decode_dtype, decode_tensor, dtype_number
 from flow2onnx.readers.signatures import Argument, signature_of, table_row
-from flow2onnx.readers.values import decode_dtype, decode_tensor, dtype_number
 from generate_op_signatures import registry_rows
 
 ROOTS = [

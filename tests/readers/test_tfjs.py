@@ -7,7 +7,7 @@ import tf_keras
 
 import reader_samples
 from flow2onnx.errors import ModelError, UnsupportedError, UsageError
-from flow2onnx.readers.graphdef import read_graph_def
+from flow2onnx.readers.graphdef.reader import read_graph_def
 from flow2onnx.readers.tfjs import read_tfjs
 from flow2onnx.readers.tfjs.weights import Weights
 from frozen_graphs import assert_computes, noise, ops_of, run_frozen

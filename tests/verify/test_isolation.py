@@ -10,13 +10,13 @@ import tensorflow as tf
 
 from commands import python, save_dense, save_graph
 from flow2onnx.errors import ModelError
+from flow2onnx.load import read
 from flow2onnx.options import Source
-from flow2onnx.readers.graphdef import read_graph_def
+from flow2onnx.readers.graphdef.reader import read_graph_def
 from flow2onnx.readers.source import SourceNode
-from flow2onnx.reading import read
 from flow2onnx.verify import Boundary, Check
-from flow2onnx.verify.child import Child, Crashed, RunError, Stopped
-from flow2onnx.verify.safety import Unsafe, refuse_unsafe
+from flow2onnx.verify.models.safety import Unsafe, refuse_unsafe
+from flow2onnx.verify.runners.child_process import Child, Crashed, RunError, Stopped
 from graphs import built, finished
 from verifying import spec, verdict_on
 
@@ -95,7 +95,7 @@ def test_a_child_outlives_errors_crashes_and_hangs():
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="looks into /proc")
 def test_a_child_ends_with_a_parent_that_is_killed():
     script = (
-        "import os; from flow2onnx.verify.child import Child\n"
+        "import os; from flow2onnx.verify.runners.child_process import Child\n"
         "child = Child(); child.load(__import__, 'os')\n"
         "print(child.call('getpid'), flush=True); os.kill(os.getpid(), 9)"
     )

@@ -13,11 +13,11 @@ import plant_faults
 import reader_samples
 from commands import demo, read_report, run, save_dense
 from flow2onnx import tf_op
+from flow2onnx.cli.verify import COMMAND
+from flow2onnx.load import read
 from flow2onnx.options import Source
-from flow2onnx.readers.live import read_function
-from flow2onnx.reading import read
+from flow2onnx.readers.in_memory import read_function
 from flow2onnx.verify import Boundary, compare_onnx
-from flow2onnx.verify.__main__ import COMMAND
 from graphs import built, finished
 from oracle import noise
 from verifying import assert_verified, spec, verdict_on

@@ -5,11 +5,11 @@ import pytest
 import tensorflow as tf
 
 from flow2onnx.errors import UsageError
-from flow2onnx.readers.live import read_function
-from flow2onnx.verify.child import RunError
-from flow2onnx.verify.reference import describe_source
-from flow2onnx.verify.samples import Sampler, user_feed
-from flow2onnx.verify.values import Spec
+from flow2onnx.readers.in_memory import read_function
+from flow2onnx.verify.models.reference import describe_source
+from flow2onnx.verify.runners.child_process import RunError
+from flow2onnx.verify.samples.search import Sampler, user_feed
+from flow2onnx.verify.samples.values import Spec
 from oracle import noise
 from verifying import spec
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from flow2onnx.builder.encoding import encode
-from flow2onnx.builder.lowering import lower
-from flow2onnx.builder.runtime import open_session
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.handlers.translator import translate
+from flow2onnx.onnx_file.encoder import encode
 from flow2onnx.optimizer import PASSES, Pass, optimize
 from flow2onnx.optimizer.boundaries import make_channels_first
+from flow2onnx.targets import ONNXRUNTIME, lower
+from flow2onnx.targets.onnxruntime.session import open_session
+from flow2onnx.translate.translator import translate
 from graph_fuzzer.comparing import difference
 from graph_fuzzer.programs import Arrays, Program, UndefinedError
 
@@ -37,7 +37,9 @@ def check(program: Program, passes: Sequence[Pass] = PASSES, *, runtime_optimize
     stage = "exception"
     try:
         expected = program.expected
-        b = translate(program.source(), program.opset, observe=lambda _, node, *rest: ops.add(node.op))
+        b = translate(
+            program.source(), program.opset, ONNXRUNTIME, observe=lambda _, node, *rest: ops.add(node.op)
+        )
         graph, inputs = b.model.graph, [x.name for x in b.model.graph.inputs]
         ends = [*zip(inputs, graph.inputs), *zip(b.model.output_names, graph.outputs)]
         moved = [
@@ -45,7 +47,7 @@ def check(program: Program, passes: Sequence[Pass] = PASSES, *, runtime_optimize
         ]
         make_channels_first(b, [n for n in moved if n in inputs], [n for n in moved if n not in inputs])
         optimize(b, program.options.get("max_rank"), passes)
-        lower(b)
+        lower(b, ONNXRUNTIME)
         encoded = bytes(encode(b.model))
 
         stage = "unloadable"

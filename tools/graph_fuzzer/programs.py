@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from flow2onnx.readers.graphdef import read_graph_def
+from flow2onnx.readers.graphdef.reader import read_graph_def
 from flow2onnx.readers.source import SourceModel
 
 Arrays = Mapping[str, np.ndarray]

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from flow2onnx.api.running import Converted, FilePath, Keywords, OurKeywords, as_list, run
+from flow2onnx.api.pipeline_call import Converted, FilePath, Keywords, OurKeywords, as_list, run
 from flow2onnx.options import Source
 
 if TYPE_CHECKING:
-    from flow2onnx.api.running import Shapes
+    from flow2onnx.api.pipeline_call import Shapes
 
 
 def from_file(
@@ -61,7 +61,7 @@ def from_keras(
 
     `input_signature` holds a `tf.TensorSpec` or an array for each input. A model that is built needs none.
     """
-    from flow2onnx.readers.live import read_keras_model
+    from flow2onnx.readers.in_memory import read_keras_model
 
     return run(read_keras_model(model, input_signature), **_keywords(locals()), **ours)
 
@@ -83,7 +83,7 @@ def from_function(
     **ours: Unpack[OurKeywords],
 ) -> Converted:
     """Trace and convert a `tf.function`. Gives `(model_proto, external_tensor_storage)`."""
-    from flow2onnx.readers.live import read_function
+    from flow2onnx.readers.in_memory import read_function
 
     return run(read_function(function, input_signature), **_keywords(locals()), **ours)
 
@@ -111,7 +111,7 @@ def from_graph_def(
 
     `name` becomes the ONNX graph's. `tensors_to_rename` gives inputs and outputs new names.
     """
-    from flow2onnx.readers.graphdef import read_graph_def
+    from flow2onnx.readers.graphdef.reader import read_graph_def
 
     encoded = graph_def if isinstance(graph_def, bytes) else graph_def.SerializeToString()
     source = read_graph_def(encoded, as_list(input_names), as_list(output_names))

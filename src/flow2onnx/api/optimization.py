@@ -6,7 +6,14 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from flow2onnx.api.running import FilePath, OptimizerKeywords, options_of, outcome, output_file, settings_of
+from flow2onnx.api.pipeline_call import (
+    FilePath,
+    OptimizerKeywords,
+    options_of,
+    outcome,
+    output_file,
+    settings_of,
+)
 from flow2onnx.errors import UsageError
 
 if TYPE_CHECKING:
@@ -17,12 +24,13 @@ def optimize_model(model: ModelProto | FilePath, **keywords: Unpack[OptimizerKey
     """An optimized copy of a model, verified against it. Without `output_path` it holds all its weights."""
     from onnx.external_data_helper import load_external_data_for_model
 
-    from flow2onnx.builder.importing import import_with_facts
+    from flow2onnx.onnx_file.importer import import_model
     from flow2onnx.pipeline import optimize_onnx
+    from flow2onnx.targets import target_for
 
     options, settings = options_of(keywords, OptimizerKeywords), settings_of(keywords)
     source = Path(model) if isinstance(model, str | os.PathLike) else model
-    imported = import_with_facts(source)
+    imported = import_model(source, target_for(options))
     original = source if isinstance(source, Path) else _encoded(source)
     with output_file(keywords) as output:
         result, _ = outcome(optimize_onnx(original, imported, output, options, settings), keywords)

@@ -1,6 +1,8 @@
-"""The ONNX graph, and the Builder that infers, folds and de-duplicates as nodes are added."""
+"""The Builder, which infers types and shapes, folds constants and shares equal nodes as ops are added.
+
+It imports `ir`. What a runtime can do, it learns from the `Runtime` that it is given.
+"""
 
 from flow2onnx.builder.builder import Builder
-from flow2onnx.builder.graph import Graph, Model, Node, Value
 
-__all__ = ["Builder", "Graph", "Model", "Node", "Value"]
+__all__ = ["Builder"]

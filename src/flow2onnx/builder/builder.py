@@ -5,16 +5,16 @@ from typing import TypeAlias
 
 import numpy as np
 
-from flow2onnx.builder import dims, subgraphs
-from flow2onnx.builder.contents import elements
+from flow2onnx.builder import subgraphs
+from flow2onnx.builder.canonical_forms import normalize_axis
 from flow2onnx.builder.core import Core
-from flow2onnx.builder.dims import Dim
-from flow2onnx.builder.dtypes import INT64, DType
-from flow2onnx.builder.forms import normalize_axis
-from flow2onnx.builder.graph import Graph, Operand, Value
-from flow2onnx.builder.inference import completed
 from flow2onnx.builder.reshape_rule import constant_target, infer_reshape
+from flow2onnx.builder.shape_values import elements
 from flow2onnx.errors import UnsupportedError
+from flow2onnx.ir import Graph, Value, dims
+from flow2onnx.ir.dims import Dim
+from flow2onnx.ir.dtypes import INT64, DType
+from flow2onnx.ir.graph import Operand
 
 END = 2**63 - 1  # a slice bound that means "to the end"; -END is the same going backward
 # A 1-D integer tensor, or its parts: ints, and integer values of rank 0 or 1.
@@ -27,7 +27,7 @@ class Builder(Core):
     As each op is added, literals become constants, the output's type and symbolic shape are inferred,
     and it is folded or shared with an equal op where possible. Write ops as the newest opset has them,
     but with constant `axes` and `split` as attributes. Opset differences and element types that
-    onnxruntime lacks are dealt with when the model is lowered.
+    the target lacks are dealt with when the model is lowered.
     """
 
     def cast(self, x: Operand, dtype: DType | type[np.generic]) -> Value:
@@ -160,7 +160,7 @@ class Builder(Core):
         """Record what inference cannot see but is certain. `dtype` is for the output of a custom op."""
         if x.graph is self.graph and (x.node is not None or self.graph is self.model.graph):
             x.dtype = x.dtype if dtype is None else np.dtype(dtype)
-            x.refine(completed(self, shape))
+            x.refine(self.completed(shape))
         return x
 
     def cond(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flow2onnx.builder.dtypes import FLOAT32, STRING, Array, DType
+from flow2onnx.ir.dtypes import FLOAT32, STRING, Array, DType
 
 _SAMPLE = 64
 

@@ -1,40 +1,36 @@
 """What happens to each node as it is added: check, infer, fold, de-duplicate."""
 
-import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import numpy as np
 
-from flow2onnx.builder import constants, forms, op_kinds
-from flow2onnx.builder.dims import Dim, Expr, symbol
-from flow2onnx.builder.dtypes import UNKNOWN, DType, from_schema_name, schema_name
-from flow2onnx.builder.folding import fold
-from flow2onnx.builder.graph import Graph, Model, Node, Operand, Origin, Value
-from flow2onnx.builder.inference import completed, infer
+from flow2onnx.builder import canonical_forms, op_kinds
+from flow2onnx.builder.constant_folding import fold
+from flow2onnx.builder.identities import equal_value
+from flow2onnx.builder.runtime import Runtime
 from flow2onnx.builder.schemas import ML_DOMAIN, PRIVATE_DOMAIN, PRIVATE_OPS, Schema, schema_at, versions
-from flow2onnx.builder.shortcuts import shortcut
+from flow2onnx.builder.shape_inference import infer
+from flow2onnx.builder.value_pool import ValuePool
 from flow2onnx.errors import OpsetError
+from flow2onnx.ir import Graph, Model, Node, Value
+from flow2onnx.ir.dims import Dim, symbol
+from flow2onnx.ir.dtypes import UNKNOWN, Array, DType, from_schema_name
+from flow2onnx.ir.graph import Operand, Origin
 
-if TYPE_CHECKING:
-    from flow2onnx.builder.builder import Builder
 
-_WEIGHT_ELEMENTS = 256
-
-
-class Core:
+class Core(ValuePool):
     """The part of the Builder that knows no particular op."""
 
-    def __init__(self, model: Model, *, folds: bool = True) -> None:
+    def __init__(self, model: Model, runtime: Runtime, *, folds: bool = True) -> None:
+        super().__init__()
+        self.runtime = runtime
         self.model = model
         self.graph = model.graph  # where new nodes go
         self.origin = Origin()  # what new nodes stand for
         self.anchor: Node | None = None  # the node that a rule is replacing
         self.folds = folds
-        self.folds_weights = folds
-        self._symbol_count = 0
-        self._constants: dict[Hashable, list[Value]] = {}
         self._folded: dict[Hashable, list[Value]] = {}
         # Per open graph, outermost first: the node that computes each key.
         self._computed: list[dict[Hashable, Node]] = [{}]
@@ -56,26 +52,12 @@ class Core:
             self.model.domains.setdefault(domain, 2)
         schema = self.schema(op, domain)
         attrs = {name: _attribute(value) for name, value in attrs.items() if value is not None}
-        typed_by = versions(op)[-1] if op in forms.MOVABLE_ATTRIBUTES and not domain else schema
+        typed_by = versions(op)[-1] if op in canonical_forms.MOVABLE_ATTRIBUTES and not domain else schema
         node = Node(op, self._operands(op, inputs, typed_by), attrs, domain)
         if not domain:
-            forms.normalize(node, count)
+            canonical_forms.normalize(node, count)
             self._check_opset(node, schema)
         return self.add(node, count)
-
-    def const(self, literal: Operand, dtype: DType | None = None, name: str = "") -> Value:
-        """A constant. Equal ones are one value, so a weight that is used twice is stored once."""
-        if isinstance(literal, Value):
-            return literal
-        array = constants.as_array(literal, None if dtype is None else np.dtype(dtype))
-        twins = self._constants.setdefault(constants.fingerprint(array), [])
-        for twin in twins:
-            if constants.same_elements(twin.array(), array):
-                return twin
-        value = self.value(array.dtype, array.shape, name)
-        value.load = lambda: array
-        twins.append(value)
-        return value
 
     def input(self, dtype: DType, shape: Sequence[Dim | str | None] | None, name: str = "") -> Value:
         """Add an input to the current graph. A dim may be a name, or None if it is unknown."""
@@ -90,14 +72,6 @@ class Core:
         self.model.graph.add_output(value)
         self.model.output_names.append(name)
 
-    def value(self, dtype: DType, shape: Sequence[Dim | None] | None, name: str = "") -> Value:
-        """A value that belongs to nothing yet."""
-        return Value(cast("Builder", self), dtype, completed(self, shape), name)
-
-    def unknown_dim(self) -> Expr:
-        self._symbol_count += 1
-        return symbol(f"?{self._symbol_count}", anonymous=True)
-
     def note(self, text: str) -> None:
         """Tell the user something in the summary."""
         if text not in self.model.notes:
@@ -110,22 +84,16 @@ class Core:
     def schema(self, op: str, domain: str = "") -> Schema | None:
         """The op's signature in the form that it has in memory."""
         version = (
-            self.model.domains.get(domain, 0) if domain else max(self.opset, forms.FORM_OPSETS.get(op, 0))
+            self.model.domains.get(domain, 0)
+            if domain
+            else max(self.opset, canonical_forms.FORM_OPSETS.get(op, 0))
         )
         return schema_at(op, domain, version)
 
     def supports(self, op: str, dtype: DType | None = None) -> bool:
-        """Whether the opset has `op`, and onnxruntime runs it with `dtype` as its first input."""
+        """Whether the opset has `op`, and the target runs it with `dtype` as its first input."""
         schema = self.schema(op)
-        if schema is None or dtype is None:
-            return schema is not None
-        variable = (schema.inputs or schema.outputs)[0]
-        return can_run(schema, variable, dtype)
-
-    @staticmethod
-    def is_weight(value: Value) -> bool:
-        """Whether `value` is a constant that is too large to be stored twice."""
-        return value.is_const and math.prod(value.static_shape or ()) >= _WEIGHT_ELEMENTS
+        return schema is not None and self.runtime.supports(schema, dtype)
 
     @contextmanager
     def inside(self, graph: Graph) -> Iterator[Graph]:
@@ -147,7 +115,7 @@ class Core:
         """
         is_new = node.graph is None
         if not is_new and node.stale and not node.domain:
-            forms.normalize(node, len(node.outputs))
+            canonical_forms.normalize(node, len(node.outputs))
         key = _key(node, count or len(node.outputs))
         if key is not None and (same := self._folded.get(key) or self._outputs_of(key)):
             return same
@@ -170,14 +138,17 @@ class Core:
         return node.outputs
 
     def _simpler(self, node: Node, key: Hashable) -> list[Value] | None:
-        if not node.domain and len(node.outputs) == 1 and (same := shortcut(self, node)):
+        if not node.domain and len(node.outputs) == 1 and (same := equal_value(node)):
             return [same]
-        if self.folds and (folded := fold(self, node)):
+        if self.folds and (folded := fold(self, node, self._evaluate)):
             if key is not None and node.operands and all(value.is_const for value in node.operands):
                 self._folded[key] = folded
             return folded
         same_dims = self._outputs_of(_content_key(node))
         return None if self.anchor and same_dims is self.anchor.outputs else same_dims
+
+    def _evaluate(self, node: Node) -> list[Array] | None:
+        return self.runtime.evaluate(node, self.opset) if self.runtime.evaluate else None
 
     def _outputs_of(self, key: Hashable) -> list[Value] | None:
         for computed in self._computed:
@@ -222,7 +193,7 @@ class Core:
         return values
 
     def _check_opset(self, node: Node, schema: Schema | None) -> None:
-        attrs = node.attrs.keys() - {forms.MOVABLE_ATTRIBUTES.get(node.op)}
+        attrs = node.attrs.keys() - {canonical_forms.MOVABLE_ATTRIBUTES.get(node.op)}
 
         def fits(version: Schema) -> bool:
             is_variadic = version.inputs == history[-1].inputs or len(version.inputs) == len(
@@ -243,20 +214,14 @@ class Core:
         )
 
 
-def can_run(schema: Schema, variable: str, dtype: DType) -> bool:
-    name, runnable = schema_name(dtype), schema.runnable[variable]
-    # onnxruntime runs float16 on a float kernel by itself.
-    return name in runnable or (
-        name == "float16" and name in schema.allowed[variable] and "float" in runnable
-    )
-
-
 def _attribute(value: Any) -> Any:
     if isinstance(value, list | range) or type(value) is tuple:
         return tuple(item.item() if isinstance(item, np.generic) else item for item in value)
     if isinstance(value, type):
         return np.dtype(value)
-    return value.item() if isinstance(value, np.generic) else int(value) if isinstance(value, bool) else value
+    if isinstance(value, np.generic):
+        return value.item()
+    return int(value) if isinstance(value, bool) else value
 
 
 def _key(node: Node, count: int) -> Hashable:

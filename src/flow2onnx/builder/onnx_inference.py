@@ -1,33 +1,30 @@
 """ONNX's own inference, for the ops that have no rule of ours. Importing it takes over a second."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 
-from flow2onnx.builder import encoding
-from flow2onnx.builder.dims import Dim
-from flow2onnx.builder.dtypes import UNKNOWN, from_onnx_code
-from flow2onnx.builder.graph import Node, Value
 from flow2onnx.builder.schemas import Schema
+from flow2onnx.builder.value_pool import ValuePool
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dims import Dim
+from flow2onnx.ir.dtypes import UNKNOWN, from_onnx_code, onnx_code
+from flow2onnx.ir.graph import RawAttribute
+from flow2onnx.ir.names import OMITTED
 
-if TYPE_CHECKING:
-    from flow2onnx.builder.core import Core
 
-
-def infer_with_onnx(b: Core, node: Node, schema: Schema, *, shapes: bool) -> bool:
+def infer_with_onnx(b: ValuePool, node: Node, schema: Schema, *, shapes: bool) -> bool:
     if node.subgraphs or any(value.dtype is UNKNOWN and not value.type_proto for value in node.operands):
         return False
     names = {value: f"v{i}" for i, value in enumerate([*node.operands, *node.outputs])}
     symbols = {str(dim): dim for value in node.operands for dim in value.known_shape or ()}
     types = {names[value]: _certain_type(value) for value in node.operands}
     data = {
-        names[value]: onnx.TensorProto.FromString(encoding.encode_tensor(value.array()))
+        names[value]: numpy_helper.from_array(value.array())
         for value in node.operands
         if value.is_const and not b.is_weight(value)
     }
-    proto = onnx.NodeProto.FromString(encoding.encode_plain_node(node, names, schema))
+    proto = _node_proto(node, names, schema)
     try:
         found = onnx.shape_inference.infer_node_outputs(
             onnx.defs.get_schema(node.op, schema.since, node.domain), proto, types, data
@@ -56,10 +53,30 @@ def infer_with_onnx(b: Core, node: Node, schema: Schema, *, shapes: bool) -> boo
     return learned
 
 
+def _node_proto(node: Node, names: dict[Value, str], schema: Schema) -> onnx.NodeProto:
+    inputs = [names[value] if value else "" for value in node.inputs]
+    outputs = ["" if value.name is OMITTED else names[value] for value in node.outputs]
+    proto = helper.make_node(node.op, inputs, outputs, domain=schema.domain)
+    for name, value in node.attrs.items():
+        if isinstance(value, RawAttribute):
+            proto.attribute.add().ParseFromString(value.encoded)
+            continue
+        kind = schema.attributes.get(name)
+        if isinstance(value, np.ndarray):
+            value = numpy_helper.from_array(value)
+        elif isinstance(value, np.dtype):
+            value = onnx_code(value)
+        elif kind == onnx.AttributeProto.FLOAT:
+            value = float(value)
+        proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+    return proto
+
+
 def _certain_type(value: Value) -> onnx.TypeProto:
     if value.dtype is UNKNOWN:
         return _without_shapes(onnx.TypeProto.FromString(value.type_proto))
-    return onnx.TypeProto.FromString(encoding.encode_tensor_type(value, str))
+    dims = [dim if isinstance(dim, int) else str(dim) for dim in value.known_shape or ()]
+    return helper.make_tensor_type_proto(onnx_code(value.dtype), None if value.known_shape is None else dims)
 
 
 def _without_shapes(kind: onnx.TypeProto) -> onnx.TypeProto:

@@ -4,8 +4,8 @@ import operator
 from collections.abc import Sequence
 from typing import SupportsIndex
 
-from flow2onnx.builder.dims import Dim, Expr, Shape, divide_exactly, is_anonymous, product, symbol
 from flow2onnx.errors import ShapeError
+from flow2onnx.ir.dims import Dim, Expr, Shape, divide_exactly, is_anonymous, product, symbol
 
 
 def infer_reshape(

@@ -1,18 +1,20 @@
-"""Opening a model in onnxruntime."""
+"""What the Builder asks of the runtime that a model is built for. A `Target` answers."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from typing import Protocol
+
+from flow2onnx.builder.schemas import Schema
+from flow2onnx.ir import Node
+from flow2onnx.ir.dtypes import Array, DType
+
+# Computes the outputs of a node whose inputs are constants, at an opset. Gives None if it cannot.
+Evaluator = Callable[[Node, int], list[Array] | None]
 
 
-def open_session(model: bytes | Path, *, optimized: bool = True, threads: int = 0) -> Any:
-    """A silent CPU session. Without `optimized`, each node runs as it stands in the file."""
-    import onnxruntime
+class Runtime(Protocol):
+    def supports(self, schema: Schema, dtype: DType | None) -> bool:
+        """Whether the runtime has this version of an op; with `dtype`, for a first input of that type."""
 
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = threads
-    if not optimized:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(
-        model, options, providers=["CPUExecutionProvider"], enable_fallback=False
-    )
+    @property
+    def evaluate(self) -> Evaluator | None:
+        """Folds the ops that have no NumPy kernel."""

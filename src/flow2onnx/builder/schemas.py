@@ -1,4 +1,4 @@
-"""What each ONNX op takes at each opset, and which element types onnxruntime runs it on."""
+"""What each ONNX op takes at each opset."""
 
 import json
 from dataclasses import dataclass
@@ -13,12 +13,13 @@ PRIVATE_OPS = frozenset({"BatchToSpace", "Erfc", "SpaceToBatch"})
 
 @dataclass(frozen=True)
 class Schema:
+    op: str
+    domain: str
     since: int
     inputs: list[str]  # type variables; the last one repeats if the op is variadic
     outputs: list[str]
     attributes: dict[str, int]  # AttributeProto's type codes
     allowed: dict[str, frozenset[str]]  # element types that ONNX permits, by type variable
-    runnable: dict[str, frozenset[str]]  # those of them that have a CPU kernel
 
     def input_type(self, index: int) -> str:
         return self.inputs[min(index, len(self.inputs) - 1)]
@@ -33,14 +34,18 @@ def _table() -> dict[str, str]:
     return table
 
 
+def is_op(op: str) -> bool:
+    """Whether `op` is a standard or a private op."""
+    return f":{op}" in _table() or op in PRIVATE_OPS
+
+
 @cache
 def versions(op: str, domain: str = "") -> tuple[Schema, ...]:
     """Every version of an op from opset 11 on, oldest first. Empty if the op is not standard."""
     result = []
     for entry in json.loads(_table().get(f"{domain}:{op}", "[]")):
-        for key in ("allowed", "runnable"):
-            entry[key] = {variable: frozenset(names.split()) for variable, names in entry[key].items()}
-        result.append(Schema(**entry))
+        entry["allowed"] = {name: frozenset(types.split()) for name, types in entry["allowed"].items()}
+        result.append(Schema(op, domain, **entry))
     return tuple(result)
 
 

@@ -6,13 +6,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from flow2onnx.builder import dims, op_kinds
-from flow2onnx.builder.contents import elements
-from flow2onnx.builder.dims import Dim, Shape
-from flow2onnx.builder.graph import Node, Value
-from flow2onnx.builder.kernels import slice_index
+from flow2onnx.builder import op_kinds
+from flow2onnx.builder.numpy_kernels import slice_index
 from flow2onnx.builder.reshape_rule import infer_reshape
+from flow2onnx.builder.shape_values import elements
 from flow2onnx.errors import ShapeError
+from flow2onnx.ir import Node, Value, dims
+from flow2onnx.ir.dims import Dim, Shape
 
 PartialShape: TypeAlias = Sequence[Dim | None] | None
 # Gives the shape of output `index`. It may read `.shape` of any input: an unknown rank ends the rule.

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from flow2onnx.builder.core import Core
-from flow2onnx.builder.dtypes import BOOL, INT64
-from flow2onnx.builder.editing import discard
-from flow2onnx.builder.graph import Graph, Node, Value
 from flow2onnx.builder.shape_rules import PartialShape
+from flow2onnx.ir import Graph, Node, Value
+from flow2onnx.ir.dtypes import BOOL, INT64
+from flow2onnx.ir.edits import discard
 
 LoopBody: TypeAlias = Callable[..., Sequence[Value | None]]
 

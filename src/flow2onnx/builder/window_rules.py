@@ -1,10 +1,9 @@
 """Shape rules of the ops that slide a window or move blocks. All of them are channels-first."""
 
-from flow2onnx.builder import dims
-from flow2onnx.builder.contents import elements
-from flow2onnx.builder.dims import Dim
-from flow2onnx.builder.graph import Node
 from flow2onnx.builder.shape_rules import PartialShape, shape_rule
+from flow2onnx.builder.shape_values import elements
+from flow2onnx.ir import Node, dims
+from flow2onnx.ir.dims import Dim
 
 
 def window_attribute(node: Node, name: str) -> tuple[int, ...]:

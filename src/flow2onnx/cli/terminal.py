@@ -5,16 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TextIO
 
+from flow2onnx.errors import printable
+
 
 class Line(NamedTuple):
     head: str  # in `style`, at a terminal
     rest: str = ""
     style: str = "dim"
-
-
-def printable(text: str) -> str:
-    """The text on one line, with escape codes and other invisible characters spelled out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def show(lines: Iterable[Line], stream: TextIO) -> None:

@@ -5,8 +5,6 @@ from functools import partial
 from typing import NamedTuple
 
 from flow2onnx.builder import Builder
-from flow2onnx.builder.blocks import expand_block_ops
-from flow2onnx.builder.rewriting import Rules
 from flow2onnx.errors import InternalError, UnsupportedError
 from flow2onnx.optimizer.clean_up import clean_up
 from flow2onnx.optimizer.control_flow import simplify_control_flow
@@ -14,16 +12,18 @@ from flow2onnx.optimizer.fusions.activations import fuse_activations
 from flow2onnx.optimizer.fusions.affine import fold_affine
 from flow2onnx.optimizer.fusions.dilation import fuse_dilated_convolutions
 from flow2onnx.optimizer.fusions.normalization import fuse_normalizations
-from flow2onnx.optimizer.fusions.padding import fold_padding
+from flow2onnx.optimizer.fusions.pads import fold_padding
 from flow2onnx.optimizer.fusions.products import fuse_products
 from flow2onnx.optimizer.fusions.quantized import choose_quantized_forms, move_integers
-from flow2onnx.optimizer.fusions.rearranging import fuse_rearrangements
+from flow2onnx.optimizer.fusions.rearrangements import fuse_rearrangements
 from flow2onnx.optimizer.fusions.recurrent import fuse_recurrent_layers
 from flow2onnx.optimizer.reshapes import collapse_reshapes, sink_squeezes
 from flow2onnx.optimizer.runtime_forms import choose_runtime_forms
 from flow2onnx.optimizer.transposes import TransposeOptimizer
-from flow2onnx.optimizer.transposes.absorbing import absorb_transposes
-from flow2onnx.optimizer.transposes.merging import merge_transposes
+from flow2onnx.optimizer.transposes.absorption import absorb_transposes
+from flow2onnx.optimizer.transposes.cancellation import merge_transposes
+from flow2onnx.rewrite import Rules
+from flow2onnx.targets.block_ops import expand_block_ops
 
 
 class Pass(NamedTuple):

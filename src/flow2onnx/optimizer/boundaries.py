@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from flow2onnx.builder import Builder, Value
-from flow2onnx.builder.editing import replace_uses, sort_nodes
+from flow2onnx.builder import Builder
 from flow2onnx.errors import UsageError
+from flow2onnx.ir import Value
+from flow2onnx.ir.edits import replace_uses, sort_nodes
 from flow2onnx.readers.source import spellings_of
 
 

@@ -4,19 +4,20 @@ from itertools import groupby
 
 import numpy as np
 
-from flow2onnx.builder import Builder, Node, Value, op_kinds
+from flow2onnx.builder import Builder, op_kinds
 from flow2onnx.builder.builder import END
-from flow2onnx.builder.contents import elements
-from flow2onnx.builder.dims import Dim, product
-from flow2onnx.builder.dtypes import INT64
-from flow2onnx.builder.rewriting import Rules
 from flow2onnx.builder.shape_rules import broadcast_shapes
-from flow2onnx.optimizer.matching import ranks_known, scalar, sole
+from flow2onnx.builder.shape_values import elements
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dims import Dim, product
+from flow2onnx.ir.dtypes import INT64
+from flow2onnx.rewrite import Rules
+from flow2onnx.rewrite.patterns import ranks_known, scalar, sole
 
 clean_up = Rules()
 
 
-@clean_up.at("Cast")
+@clean_up.rule("Cast")
 def _cast_chain(b: Builder, node: Node) -> Value | None:
     """A first cast that loses nothing can go."""
     inner = node[0].made_by("Cast")
@@ -29,7 +30,7 @@ def _cast_chain(b: Builder, node: Node) -> Value | None:
     return b.cast(inner[0], target) if middle.kind != "f" or source.kind in "bf" else None
 
 
-@clean_up.at("Add", "Sub", "Mul", "Div")
+@clean_up.rule("Add", "Sub", "Mul", "Div")
 def _neutral_operand(b: Builder, node: Node) -> Value | None:
     neutral = float(node.op in ("Mul", "Div"))
     for index in (0, 1) if node.op in ("Add", "Mul") else (0,):
@@ -40,7 +41,7 @@ def _neutral_operand(b: Builder, node: Node) -> Value | None:
     return None
 
 
-@clean_up.at(*op_kinds.BROADCASTING - {"PRelu"})
+@clean_up.rule(*op_kinds.BROADCASTING - {"PRelu"})
 def _needless_expand(b: Builder, node: Node) -> Value | None:
     """The op broadcasts by itself."""
     for index, value in enumerate(node.operands):
@@ -51,7 +52,7 @@ def _needless_expand(b: Builder, node: Node) -> Value | None:
     return None
 
 
-@clean_up.at("Div")
+@clean_up.rule("Div")
 def _sum_over_count(b: Builder, node: Node) -> Value | None:
     total = sole(node[0], "ReduceSum")
     if total is None or "axes" not in total.attrs or not ranks_known(total) or total[0].dtype.kind != "f":
@@ -61,7 +62,7 @@ def _sum_over_count(b: Builder, node: Node) -> Value | None:
     return b.op("ReduceMean", total[0], **total.attrs) if is_mean else None
 
 
-@clean_up.at("Where")
+@clean_up.rule("Where")
 def _mean_with_equal_weights(b: Builder, node: Node) -> Value | None:
     """Sum(x) / Sum(ones), or 0 if there are none: how Keras 2 takes a mean when it has no mask."""
     is_empty, quotient = node[0].made_by("Equal"), node[2].made_by("Div")
@@ -75,13 +76,13 @@ def _mean_with_equal_weights(b: Builder, node: Node) -> Value | None:
     return b.op("ReduceMean", total[0], **total.attrs) if is_mean and total[0].dtype.kind == "f" else None
 
 
-@clean_up.at("Not")
+@clean_up.rule("Not")
 def _double_negation(b: Builder, node: Node) -> Value | None:
     inner = node[0].made_by("Not")
     return inner and inner[0]
 
 
-@clean_up.at("Gather")
+@clean_up.rule("Gather")
 def _wrapped_indices(b: Builder, node: Node) -> Value | None:
     """Gather counts a negative index from the end by itself: Where(i < 0, i + size, i)  =>  i"""
     choice = node[1].made_by("Where")
@@ -95,7 +96,7 @@ def _wrapped_indices(b: Builder, node: Node) -> Value | None:
     return b.op("Gather", node[0], indices, **node.attrs)
 
 
-@clean_up.at("Unsqueeze")
+@clean_up.rule("Unsqueeze")
 def _gather_that_keeps_its_axis(b: Builder, node: Node) -> Value | None:
     gather = sole(node[0], "Gather")
     if gather is None or not gather[1].is_const or gather[1].rank or gather.output.content is not None:
@@ -108,7 +109,7 @@ def _gather_that_keeps_its_axis(b: Builder, node: Node) -> Value | None:
     )
 
 
-@clean_up.at("ReverseSequence")
+@clean_up.rule("ReverseSequence")
 def _whole_reversal(b: Builder, node: Node) -> Value | None:
     """A Slice can do that in any layout."""
     axis, lengths = node.attrs.get("time_axis", 0), node[1]
@@ -119,7 +120,7 @@ def _whole_reversal(b: Builder, node: Node) -> Value | None:
     return b.slice(node[0], [-1], [-END], [axis], [-1]) if is_whole else None
 
 
-@clean_up.at("Slice")
+@clean_up.rule("Slice")
 def _slice_of_slice(b: Builder, node: Node) -> Value | None:
     """Slices of different axes are one."""
     inner = sole(node[0], "Slice")
@@ -142,7 +143,7 @@ def _slice_of_slice(b: Builder, node: Node) -> Value | None:
     )
 
 
-@clean_up.at("Cast", "Concat", "Gather", "Slice", "Unsqueeze")
+@clean_up.rule("Cast", "Concat", "Gather", "Slice", "Unsqueeze")
 def _dims_straight_from_shapes(b: Builder, node: Node) -> Value | None:
     """Dims that were cast, picked apart and packed again are one Gather per tensor."""
     output = node.output

@@ -1,28 +1,29 @@
 """Simpler branches and loops."""
 
-from flow2onnx.builder import Builder, Graph, Node, Value
-from flow2onnx.builder.editing import replace_uses
-from flow2onnx.builder.liveness import FIRST_STATE, drop_unused_outputs_of
-from flow2onnx.builder.rewriting import Rules
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Graph, Node, Value
+from flow2onnx.ir.edits import replace_uses
+from flow2onnx.ir.liveness import FIRST_STATE, drop_unused_outputs_of
+from flow2onnx.rewrite import Rules
 
 simplify_control_flow = Rules()
 
 
-@simplify_control_flow.at("If")
+@simplify_control_flow.rule("If")
 def _decided_branch(b: Builder, node: Node) -> list[Value] | None:
     if not node[0].is_const:
         return None
     return b.inline(node.attrs["then_branch" if node[0].item() else "else_branch"])
 
 
-@simplify_control_flow.at("If")
+@simplify_control_flow.rule("If")
 def _same_in_both_branches(b: Builder, node: Node) -> None:
     for output, one, other in zip(node.outputs, *(branch.outputs for branch in node.subgraphs)):
         if one is other:
             replace_uses(output, one)
 
 
-@simplify_control_flow.at("Loop")
+@simplify_control_flow.rule("Loop")
 def _unchanging_state(b: Builder, node: Node) -> None:
     """State that each round hands on as it is, or sets to its initial value, need not be carried."""
     body: Graph = node.attrs["body"]
@@ -33,12 +34,12 @@ def _unchanging_state(b: Builder, node: Node) -> None:
             replace_uses(node.outputs[k], initial)
 
 
-@simplify_control_flow.at("If", "Loop")
+@simplify_control_flow.rule("If", "Loop")
 def _unused_outputs(b: Builder, node: Node) -> None:
     drop_unused_outputs_of(node)
 
 
-@simplify_control_flow.at("Gather")
+@simplify_control_flow.rule("Gather")
 def _packed_and_picked(b: Builder, node: Node) -> Value | None:
     """An index that was packed into a vector and is picked from it, as the round is in `x[:, round]`."""
     axis, index = node.attrs["axis"], node[1]

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from flow2onnx.builder import Node, Value, op_kinds
-from flow2onnx.builder.dims import Dim, Shape, divide_exactly
-from flow2onnx.optimizer.matching import ranks_known
+from flow2onnx.builder import op_kinds
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dims import Dim, Shape, divide_exactly
+from flow2onnx.rewrite.patterns import ranks_known
 
 _LONGEST_RUN = 6
 

@@ -1,11 +1,12 @@
 """Chains of reshapes become one, or none."""
 
-from flow2onnx.builder import Builder, Node, Value, op_kinds
-from flow2onnx.builder.contents import elements
-from flow2onnx.builder.dims import Shape
+from flow2onnx.builder import Builder, op_kinds
 from flow2onnx.builder.reshape_rule import constant_target
-from flow2onnx.builder.rewriting import Rules
-from flow2onnx.optimizer.matching import ranks_known, sole
+from flow2onnx.builder.shape_values import elements
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dims import Shape
+from flow2onnx.rewrite import Rules
+from flow2onnx.rewrite.patterns import ranks_known, sole
 
 collapse_reshapes = Rules()
 sink_squeezes = Rules()
@@ -40,7 +41,7 @@ def reshape_simply(b: Builder, x: Value, shape: Shape) -> Value | None:
     return b.reshape_to(x, shape)
 
 
-@collapse_reshapes.at(*op_kinds.RESHAPES)
+@collapse_reshapes.rule(*op_kinds.RESHAPES)
 def _chain(b: Builder, node: Node) -> Value | None:
     shape, source = node.output.known_shape, node[0]
     sources: list[Value] = []
@@ -57,7 +58,7 @@ def _chain(b: Builder, node: Node) -> Value | None:
     return reshape_simply(b, node[0], node.output.shape) if node.op == "Reshape" and is_of_units else None
 
 
-@collapse_reshapes.at("Reshape", "Unsqueeze")
+@collapse_reshapes.rule("Reshape", "Unsqueeze")
 def _kept_dims(b: Builder, node: Node) -> Value | None:
     """A reduction can leave its axes in place by itself."""
     inner = sole(node[0], *op_kinds.REDUCTIONS)
@@ -75,7 +76,7 @@ def _is_absolute(reshape: Node) -> bool:
     return bool(reshape.attrs.get("allowzero")) or (target.is_const and 0 not in target.ints())
 
 
-@sink_squeezes.at(*op_kinds.ELEMENTWISE, "Pad", "Concat")
+@sink_squeezes.rule(*op_kinds.ELEMENTWISE, "Pad", "Concat")
 def _sink(b: Builder, node: Node) -> Value | None:
     """Squeeze -> op  =>  op -> Squeeze, for it to cancel the next Unsqueeze.
 
@@ -103,7 +104,7 @@ def _sink(b: Builder, node: Node) -> Value | None:
     return b.squeeze(b.op(node.op, *inputs, **attrs), [axis])
 
 
-@sink_squeezes.at("Unsqueeze")
+@sink_squeezes.rule("Unsqueeze")
 def _lift_over_pad(b: Builder, node: Node) -> Value | None:
     """Pad -> Unsqueeze  =>  Unsqueeze -> Pad, which brings the Pad next to its convolution."""
     pad = sole(node[0], "Pad")

@@ -2,17 +2,18 @@
 
 import numpy as np
 
-from flow2onnx.builder import Builder, Node, Value
-from flow2onnx.builder.dtypes import FLOAT16, FLOAT32
-from flow2onnx.builder.rewriting import Rules
-from flow2onnx.optimizer.matching import ranks_known, sole, varying_axes
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import FLOAT16, FLOAT32
+from flow2onnx.rewrite import Rules
+from flow2onnx.rewrite.patterns import ranks_known, sole, varying_axes
 
 choose_runtime_forms = Rules()
 
 _EPSILON = 2.0**-16  # some runtimes refuse 0, and this one leaves the sum with the variance exactly 1
 
 
-@choose_runtime_forms.at("ReduceMean")
+@choose_runtime_forms.rule("ReduceMean")
 def _global_pool(b: Builder, node: Node) -> Value | None:
     """onnxruntime pools in the blocked layout of its convolutions, and reduces only in the plain one."""
     x = node[0]
@@ -29,7 +30,7 @@ def _global_pool(b: Builder, node: Node) -> Value | None:
     return pooled if node.attrs["keepdims"] else b.squeeze(pooled, [2, 3])
 
 
-@choose_runtime_forms.at("Add")
+@choose_runtime_forms.rule("Add")
 def _batch_norm(b: Builder, node: Node) -> Value | None:
     """A scale and a shift per channel. onnxruntime runs this one node in the blocked layout too."""
     if not ranks_known(node) or node.output.rank != 4 or node.output.dtype != FLOAT32:

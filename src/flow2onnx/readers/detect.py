@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 
 from flow2onnx.errors import ModelError
-from flow2onnx.readers.files import HDF5_MAGIC, ZIP_MAGIC, damaged, is_text, read_head, text_encoding
+from flow2onnx.files import HDF5_MAGIC, ZIP_MAGIC, damaged, read_head
+from flow2onnx.readers.checkpoint.leveldb import MAGIC as TABLE_MAGIC
+from flow2onnx.readers.graphdef.messages import is_text, text_encoding
 from flow2onnx.readers.interface import listing
-from flow2onnx.readers.leveldb import MAGIC as TABLE_MAGIC
-from flow2onnx.readers.saved_model import MAIN_FILES
+from flow2onnx.readers.saved_model.reader import MAIN_FILES
 
 _SUFFIXES = {
     **dict.fromkeys((".pb", ".pbtxt", ".graphdef", ".prototxt"), "graphdef"),

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from flow2onnx.errors import ModelError, UsageError
-from flow2onnx.readers.graph import Graph, parse_ref
-from flow2onnx.readers.pruning import pruned, reachable
+from flow2onnx.readers.graphdef.nodes import Graph, parse_ref
+from flow2onnx.readers.reachability import pruned, reachable
 from flow2onnx.readers.source import Ref, SourceInput, SourceModel, SourceShape
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from flow2onnx.errors import ModelError
-from flow2onnx.readers import schema
-from flow2onnx.readers.schema import Message
-from flow2onnx.readers.values import decode_attribute, decode_dtype
+from flow2onnx.readers.graphdef import schema
+from flow2onnx.readers.graphdef.schema import Message
+from flow2onnx.readers.graphdef.values import decode_attribute, decode_dtype
 
 TABLE = Path(__file__).with_name("signatures.json")
 _MAX_LIST_LENGTH = 2**20

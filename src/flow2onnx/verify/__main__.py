@@ -1,47 +1,6 @@
 """`python -m flow2onnx.verify`: check an ONNX file, from any converter, against its source."""
 
-from argparse import Namespace
-from collections.abc import Callable
-from pathlib import Path
-
-from flow2onnx.cli import flags
-from flow2onnx.cli.running import Command
-from flow2onnx.errors import ModelError
-from flow2onnx.reading import read
-from flow2onnx.renaming import plan_names
-from flow2onnx.report import Report
-from flow2onnx.verify import Boundary, Check
-
-
-def _parser() -> flags.Parser:
-    parser = flags.Parser(
-        "python -m flow2onnx.verify",
-        "MODEL --onnx FILE [options]",
-        "Check an ONNX file, from any converter, against the model that it was made from.",
-    )
-    flags.add_source_flags(parser)
-    group = parser.add_argument_group("the ONNX file, and how it differs from the model")
-    group.add_argument("--onnx", type=Path, required=True, metavar="FILE", help="the file to check")
-    flags.add_layout_flags(group)
-    flags.add_renaming_flags(group)
-    flags.add_verification_flags(parser, is_optional=False)
-    return parser
-
-
-def _verify(args: Namespace, progress: Callable[[str], object]) -> Report:
-    location = flags.source_of(args)
-    if not args.onnx.is_file():
-        raise ModelError(f"{args.onnx} is no file: name the ONNX file to check with --onnx")
-    source = read(location)
-    inputs, outputs = plan_names(source, flags.renaming_of(args))
-    nchw = inputs.in_source(args.inputs_as_nchw), outputs.in_source(args.outputs_as_nchw)
-    progress("verifying")
-    with Check(source, flags.settings_of(args, location)) as check:
-        verdict = check.run(args.onnx, Boundary(inputs.new, outputs.new, *nchw))
-    return Report([*source.provenance.files, args.onnx], source.provenance.format, verdict)
-
-
-COMMAND = Command(_parser, _verify)
+from flow2onnx.cli.verify import COMMAND
 
 if __name__ == "__main__":
     COMMAND.main()

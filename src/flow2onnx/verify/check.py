@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Self
 
 from flow2onnx.readers.source import SourceModel
-from flow2onnx.verify.candidate import Candidate, Misfit
-from flow2onnx.verify.child import Child, RunError, Stopped, as_run_error
-from flow2onnx.verify.reference import Reference, describe_source, library_of, start
+from flow2onnx.verify.compare.outputs import Excuse, Trial
+from flow2onnx.verify.models.candidate import Candidate, Misfit
+from flow2onnx.verify.models.reference import Reference, describe_source, library_of, start
 from flow2onnx.verify.runners import Arrays, onnxruntime
-from flow2onnx.verify.samples import Sample, user_feed
+from flow2onnx.verify.runners.child_process import Child, RunError, Stopped, as_run_error
+from flow2onnx.verify.samples.search import Sample, user_feed
 from flow2onnx.verify.settings import Boundary, Recipe, Settings
-from flow2onnx.verify.trial import Excuse, Trial
 from flow2onnx.verify.verdict import Cause, Status, Verdict
 
 _LACKS_AN_OP = re.compile("not a registered function/op|No Op registered|NOT_IMPLEMENTED")
@@ -61,7 +61,7 @@ def compare_onnx(
 ) -> Verdict:
     """Check `result` against the ONNX model that it was made from."""
     with Child(onnxruntime.library) as their_side, Child(onnxruntime.library) as our_side:
-        from flow2onnx.verify.onnx_source import start_onnx
+        from flow2onnx.verify.models.onnx_source import start_onnx
 
         settings = settings or Settings()
         try:
@@ -90,7 +90,7 @@ def _verdict(
     def locate(
         sample: Sample, outputs: list[str], is_right: Callable[[Arrays], bool]
     ) -> Cause | Excuse | None:
-        from flow2onnx.verify.locating import Search
+        from flow2onnx.verify.locate.faulty_stage import Search
 
         try:
             with Child() as spare:

@@ -5,10 +5,10 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from flow2onnx.builder import Model
-from flow2onnx.builder.encoding import External, encode
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.writer.staging import Staging, check_place, writing
+from flow2onnx.ir import Model
+from flow2onnx.onnx_file.encoder import External, encode
+from flow2onnx.writer.atomic_files import Staging, check_place, writing
 
 LARGEST_FILE = 2**31 - 2**20  # protobuf reads less than 2 GB
 _NAME_IN_ARCHIVE = "__MODEL_PROTO.onnx"  # what programs written for tf2onnx unpack

@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from covering import covers
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.handlers.translator import translate
+from flow2onnx.targets import ONNXRUNTIME
+from flow2onnx.translate.translator import translate
 from graphs import assert_same, finished
 from oracle import noise
 from tflite_files import File, T, const, converted, interpreted, read, result, run
@@ -92,7 +93,7 @@ def test_an_unknown_custom_op_is_named_and_can_be_kept():
     with pytest.raises(UnsupportedError, match=r"Sharpen.*--plugin"):
         converted(source)
     (node,) = onnx.load_from_string(
-        finished(translate(source, 18, custom_ops={"Sharpen": "mine"}))
+        finished(translate(source, 18, ONNXRUNTIME, custom_ops={"Sharpen": "mine"}))
     ).graph.node
     attrs = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
     assert (node.domain, node.op_type, attrs) == ("mine", "Sharpen", {"amount": 1.5, "axes": [0, 1]})

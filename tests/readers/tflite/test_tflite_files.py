@@ -11,8 +11,8 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 from flow2onnx.errors import ModelError, UnsupportedError, UsageError
-from flow2onnx.handlers.registry import registered_ops
 from flow2onnx.readers.tflite.operation import BUILTINS
+from flow2onnx.translate.registry import registered_ops
 from fuzz_readers import attempt, damage, replace_file
 from graphs import assert_same
 from oracle import noise

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from flow2onnx.builder import Builder, Value
+from flow2onnx.builder import Builder
 from flow2onnx.builder.builder import END
-from flow2onnx.builder.dtypes import FLOAT32
 from flow2onnx.errors import ModelError
-from flow2onnx.handlers.registry import tf_op
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import FLOAT32
+from flow2onnx.translate.registry import tf_op
 
 
 @tf_op("TfliteDetectionPostProcess")

@@ -2,12 +2,13 @@
 
 from typing import NoReturn
 
-from flow2onnx.builder import Builder, Value
-from flow2onnx.builder.dtypes import Array
+from flow2onnx.builder import Builder
 from flow2onnx.builder.shape_rules import broadcast_shapes
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.handlers.quantization.linear import dequantize, quantize
-from flow2onnx.handlers.registry import tf_op
+from flow2onnx.handlers.tensorflow.quantization.linear import dequantize, quantize
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import Array
+from flow2onnx.translate.registry import tf_op
 
 
 @tf_op("TfliteQuantize")

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from flow2onnx.builder import Builder, Value
+from flow2onnx.builder import Builder
 from flow2onnx.builder.builder import END
-from flow2onnx.handlers.registry import tf_op
+from flow2onnx.ir import Value
+from flow2onnx.translate.registry import tf_op
 
 Weights = Mapping[str, Value]  # by their roles, as readers/tflite/recurrent.py names them
 

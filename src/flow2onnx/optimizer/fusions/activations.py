@@ -3,11 +3,12 @@
 import math
 from itertools import permutations
 
-from flow2onnx.builder import Builder, Node, Value
-from flow2onnx.builder.dtypes import FLOAT16, FLOAT32
-from flow2onnx.builder.rewriting import Rules
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import FLOAT16, FLOAT32
 from flow2onnx.optimizer.fusions.polynomial import ancestors, expand, is_formula
-from flow2onnx.optimizer.matching import ranks_known, scalar, sole
+from flow2onnx.rewrite import Rules
+from flow2onnx.rewrite.patterns import ranks_known, scalar, sole
 
 fuse_activations = Rules()
 
@@ -25,7 +26,7 @@ def _tolerance(node: Node) -> float | None:
     return {FLOAT32: 2e-6, FLOAT16: 2e-3}.get(node.output.dtype) if ranks_known(node) else None
 
 
-@fuse_activations.at("Mul", "Div")
+@fuse_activations.rule("Mul", "Div")
 def _gelu(b: Builder, node: Node) -> Value | None:
     if (tolerance := _tolerance(node)) is None:
         return None
@@ -41,7 +42,7 @@ def _gelu(b: Builder, node: Node) -> Value | None:
     return None
 
 
-@fuse_activations.at("Mul", "Div")
+@fuse_activations.rule("Mul", "Div")
 def _hard_sigmoid_or_swish(b: Builder, node: Node) -> Value | None:
     """Clip(x + 3, 0, 6) / 6, and that times x."""
     if (tolerance := _tolerance(node)) is None:
@@ -70,7 +71,7 @@ def _hard_sigmoid_or_swish(b: Builder, node: Node) -> Value | None:
     return None
 
 
-@fuse_activations.at("Add", "Sub")
+@fuse_activations.rule("Add", "Sub")
 def _parametric_relu(b: Builder, node: Node) -> Value | None:
     """Relu(x) - slope * Relu(-x)"""
     rectifiers = [relu for value in ancestors(node, 2) if (relu := value.made_by("Relu"))]
@@ -87,7 +88,7 @@ def _parametric_relu(b: Builder, node: Node) -> Value | None:
     return None
 
 
-@fuse_activations.at("Max")
+@fuse_activations.rule("Max")
 def _leaky_relu(b: Builder, node: Node) -> Value | None:
     """Max(x, slope * x)"""
     for x, other in permutations(node.operands) if len(node.inputs) == 2 and _tolerance(node) else ():
@@ -99,7 +100,7 @@ def _leaky_relu(b: Builder, node: Node) -> Value | None:
     return None
 
 
-@fuse_activations.at("Min", "Max", "Clip")
+@fuse_activations.rule("Min", "Max", "Clip")
 def _clip(b: Builder, node: Node) -> Value | None:
     """A lower and then an upper limit, or the other way round."""
     limits = _limits(node)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flow2onnx.builder import Builder, Node, Value
-from flow2onnx.builder.dtypes import FLOAT32, FLOAT64, is_float
-from flow2onnx.builder.rewriting import Rules
+from flow2onnx.builder import Builder
 from flow2onnx.builder.window_rules import window_attribute
-from flow2onnx.optimizer.matching import Perm, inverse, is_stored, ranks_known, sole, varying_axes
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import FLOAT32, FLOAT64, is_float
+from flow2onnx.rewrite import Rules
+from flow2onnx.rewrite.patterns import Perm, inverse, is_stored, ranks_known, sole, varying_axes
 
 fold_affine = Rules()
 
@@ -92,7 +93,7 @@ def _per_group(b: Builder, weights: Value, vector: Value, groups: int) -> Value:
     return b.const(table.reshape(table.shape + (1,) * (weights.rank - 2)))
 
 
-@fold_affine.at("Add", "Sub", "Mul", "Div", "BatchNormalization")
+@fold_affine.rule("Add", "Sub", "Mul", "Div", "BatchNormalization")
 def _after(b: Builder, node: Node) -> Value | None:
     """Conv(x, W, B) * s + t  =>  Conv(x, W * s, B * s + t)"""
     if (step := _as_step(b, node)) is None:
@@ -142,7 +143,7 @@ def _bias_of_product(b: Builder, value: Value, step: _Step, perm: Perm) -> Value
     return b.transpose(x + (bias + step.shift if step.shift else bias), perm)
 
 
-@fold_affine.at("Conv", "Gemm")
+@fold_affine.rule("Conv", "Gemm")
 def _before(b: Builder, node: Node) -> Value | None:
     """Conv(x * s + t, W, B)  =>  Conv(x, W * s, B + W t). Padding is not shifted, so it bars a shift."""
     weights, bias = node[1], node.optional(2)
@@ -181,7 +182,7 @@ def _before(b: Builder, node: Node) -> Value | None:
     )
 
 
-@fold_affine.at("MatMul")
+@fold_affine.rule("MatMul")
 def _matmul_as_gemm(b: Builder, node: Node) -> Value | None:
     """Gemm takes a bias, and transposes by a flag."""
     is_2d = ranks_known(node) and node[0].rank == node[1].rank == 2

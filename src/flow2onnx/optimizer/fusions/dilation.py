@@ -5,13 +5,14 @@ treats all positions alike. TensorFlow computes the pads and the crops from the 
 differences are constants, and those are the Conv's own pads.
 """
 
-from flow2onnx.builder import Builder, Node, Value, op_kinds
+from flow2onnx.builder import Builder, op_kinds
 from flow2onnx.builder.builder import END
-from flow2onnx.builder.contents import elements
-from flow2onnx.builder.rewriting import Rules
+from flow2onnx.builder.shape_values import elements
 from flow2onnx.builder.window_rules import window_attribute
-from flow2onnx.optimizer.fusions.padding import has_explicit_pads
-from flow2onnx.optimizer.matching import is_stored, ranks_known, varying_axes
+from flow2onnx.ir import Node, Value
+from flow2onnx.optimizer.fusions.pads import has_explicit_pads
+from flow2onnx.rewrite import Rules
+from flow2onnx.rewrite.patterns import is_stored, ranks_known, varying_axes
 
 fuse_dilated_convolutions = Rules()
 
@@ -22,7 +23,7 @@ _BATCH = -1
 Roles = list[int | None]
 
 
-@fuse_dilated_convolutions.at("BatchToSpace")
+@fuse_dilated_convolutions.rule("BatchToSpace")
 def _dilated(b: Builder, node: Node) -> Value | None:
     chain = _chain_before(node)
     if chain is None or not node[1].is_const or chain[0][1] is not node[1]:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flow2onnx.builder import Builder, Node, Value
-from flow2onnx.builder.dims import product
-from flow2onnx.builder.dtypes import FLOAT16, FLOAT32, Array
-from flow2onnx.builder.rewriting import Rules
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dims import product
+from flow2onnx.ir.dtypes import FLOAT16, FLOAT32, Array
 from flow2onnx.optimizer.fusions.polynomial import ancestors, expand, is_formula
-from flow2onnx.optimizer.matching import inverse, ranks_known, scalar, sole
+from flow2onnx.rewrite import Rules
+from flow2onnx.rewrite.patterns import inverse, ranks_known, scalar, sole
 
 fuse_normalizations = Rules()
 
@@ -85,7 +86,7 @@ def _statistics(root: Node) -> _Statistics | None:
     return None
 
 
-@fuse_normalizations.at("Pow")
+@fuse_normalizations.rule("Pow")
 def _deviation_as_a_power(b: Builder, node: Node) -> Value | None:
     exponent = scalar(node[1])
     if exponent not in (0.5, -0.5) or node[0].known_shape != node.output.known_shape or not _statistics(node):
@@ -93,7 +94,7 @@ def _deviation_as_a_power(b: Builder, node: Node) -> Value | None:
     return b.op("Sqrt", node[0]) if exponent == 0.5 else b.op("Reciprocal", b.op("Sqrt", node[0]))
 
 
-@fuse_normalizations.at(*_STEPS)
+@fuse_normalizations.rule(*_STEPS)
 def _normalization(b: Builder, node: Node) -> Value | None:
     if (match := _match(node)) is None:
         return None
@@ -192,7 +193,7 @@ def _per_channel(b: Builder, found: _Statistics, gamma: Array, beta: Array | Non
     return b.transpose(y, inverse(perm)) * gamma + beta
 
 
-@fuse_normalizations.at("Reshape")
+@fuse_normalizations.rule("Reshape")
 def _between_reshapes(b: Builder, node: Node) -> Value | None:
     """Keras 2 normalizes rows in a tensor of the shape [1, rows, size, 1]."""
     norm = sole(node[0], "LayerNormalization")

@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from flow2onnx.builder import Node, Value
-from flow2onnx.builder.dtypes import Array
-from flow2onnx.optimizer.matching import scalar
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import Array
+from flow2onnx.rewrite.patterns import scalar
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Reciprocal")
 _DEEPEST = 7

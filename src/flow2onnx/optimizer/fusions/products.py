@@ -1,13 +1,14 @@
 """A product that was flattened to two dims and back is one MatMul."""
 
-from flow2onnx.builder import Builder, Node, Value
-from flow2onnx.builder.rewriting import Rules
-from flow2onnx.optimizer.matching import ranks_known, sole
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Node, Value
+from flow2onnx.rewrite import Rules
+from flow2onnx.rewrite.patterns import ranks_known, sole
 
 fuse_products = Rules()
 
 
-@fuse_products.at("Reshape")
+@fuse_products.rule("Reshape")
 def _flattened_product(b: Builder, node: Node) -> Value | None:
     """Reshape([rows, k]) -> Gemm -> Reshape([..., n])  =>  MatMul, and Add for a bias"""
     product = sole(node[0], "Gemm", "MatMul")

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from flow2onnx.builder import Builder, Node, Value, op_kinds
-from flow2onnx.builder.rewriting import Rules
-from flow2onnx.handlers.quantization.linear import dequantize_in_floats, quantize_in_floats
-from flow2onnx.optimizer.matching import is_stored, ranks_known, scalar, sole
+from flow2onnx.builder import Builder, op_kinds
+from flow2onnx.handlers.tensorflow.quantization.linear import dequantize_in_floats, quantize_in_floats
+from flow2onnx.ir import Node, Value
+from flow2onnx.rewrite import Rules
+from flow2onnx.rewrite.patterns import is_stored, ranks_known, scalar, sole
 
 move_integers = Rules()
 choose_quantized_forms = Rules()
@@ -19,7 +20,7 @@ _SEE_THROUGH = _LAYOUT_CHANGES | {"Clip", "MaxPool", "Relu", "Slice"}
 _LONGEST_RUN = 6
 
 
-@move_integers.at("QuantizeLinear")
+@move_integers.rule("QuantizeLinear")
 def _moves_between_equal_grids(b: Builder, node: Node) -> Value | None:
     """DequantizeLinear -> Pad, Reshape, ... -> QuantizeLinear  =>  the same moves of the integers"""
 
@@ -61,13 +62,13 @@ def _only_moves(b: Builder, move: Node, dtype: np.dtype[np.generic]) -> bool:
     return b.supports(move.op, dtype)
 
 
-@move_integers.at("Shape")
+@move_integers.rule("Shape")
 def _shape_of_integers(b: Builder, node: Node) -> Value | None:
     source = node[0].made_by("DequantizeLinear")
     return source and b.op("Shape", source[0], **node.attrs)
 
 
-@move_integers.at("Gather")
+@move_integers.rule("Gather")
 def _rows_of_a_table(b: Builder, node: Node) -> Value | None:
     """Pick the rows first, or else every call dequantizes the whole table."""
     table = _stored_integers(b, node[0])
@@ -88,7 +89,7 @@ def _rows_of_a_table(b: Builder, node: Node) -> Value | None:
     return (values - per_row(zero_point.astype(scale.dtype)) if zero_point.any() else values) * per_row(scale)
 
 
-@choose_quantized_forms.at("QuantizeLinear")
+@choose_quantized_forms.rule("QuantizeLinear")
 def _quantize_before_moving(b: Builder, node: Node) -> Value | None:
     """An op is fused only with the QuantizeLinear right behind it."""
     move = sole(node[0], *_LAYOUT_CHANGES)
@@ -97,7 +98,7 @@ def _quantize_before_moving(b: Builder, node: Node) -> Value | None:
     return b.op(move.op, b.op(node.op, move[0], *node.inputs[1:]), *move.inputs[1:], **move.attrs)
 
 
-@choose_quantized_forms.at(*_LAYOUT_CHANGES)
+@choose_quantized_forms.rule(*_LAYOUT_CHANGES)
 def _dequantize_after_moving(b: Builder, node: Node) -> Value | None:
     source = node[0].made_by("DequantizeLinear")
     if source is None or not _is_our_per_tensor(b, source):
@@ -105,7 +106,7 @@ def _dequantize_after_moving(b: Builder, node: Node) -> Value | None:
     return b.op(source.op, b.op(node.op, source[0], *node.inputs[1:], **node.attrs), *source.inputs[1:])
 
 
-@choose_quantized_forms.at("Gemm", "MatMul")
+@choose_quantized_forms.rule("Gemm", "MatMul")
 def _floats_times_integer_weights(b: Builder, node: Node) -> Value | None:
     """onnxruntime rounds the floats to 8 bits for an integer kernel, unless the weights are transposed.
 
@@ -126,7 +127,7 @@ def _floats_times_integer_weights(b: Builder, node: Node) -> Value | None:
     return b.op("Gemm", node[0], turned, *node.inputs[2:], **attrs)
 
 
-@choose_quantized_forms.at("Conv", "Gemm", "MatMul")
+@choose_quantized_forms.rule("Conv", "Gemm", "MatMul")
 def _unsigned_weights(b: Builder, node: Node) -> Value | None:
     """On x86 without VNNI, onnxruntime's product of uint8 and int8 saturates. That of two uint8 is exact."""
     weights, source = _stored_integers(b, node[1]), _behind(node[0]).made_by("DequantizeLinear")
@@ -140,7 +141,7 @@ def _unsigned_weights(b: Builder, node: Node) -> Value | None:
     return b.op(node.op, node[0], unsigned, *node.inputs[2:], **node.attrs)
 
 
-@choose_quantized_forms.at("QuantizeLinear")
+@choose_quantized_forms.rule("QuantizeLinear")
 def _after_float_weights(b: Builder, node: Node) -> Value | None:
     """onnxruntime would quantize the float weights of a layer between DequantizeLinear and QuantizeLinear."""
     value = _behind(node[0])
@@ -159,7 +160,7 @@ def _folds_at_load(value: Value) -> bool:
     return value.is_const
 
 
-@choose_quantized_forms.at("QuantizeLinear")
+@choose_quantized_forms.rule("QuantizeLinear")
 def _after_an_extreme(b: Builder, node: Node) -> Value | None:
     """onnxruntime would run these ops on the integers, which opset 11 forbids, and then fail to load."""
     if b.opset > 11 or b.model.is_foreign or not node[0].made_by("MaxPool", "ReduceMax", "ReduceMin"):
@@ -167,7 +168,7 @@ def _after_an_extreme(b: Builder, node: Node) -> Value | None:
     return quantize_in_floats(b, node[0], *_parameters(node))
 
 
-@choose_quantized_forms.at("DequantizeLinear")
+@choose_quantized_forms.rule("DequantizeLinear")
 def _before_a_subgraph(b: Builder, node: Node) -> Value | None:
     """onnxruntime aborts as it carries the quantization on to a tensor that a branch or a loop captures."""
 

@@ -4,12 +4,13 @@ A lowered op still ends in a Reshape to its old shape. The next op reads past th
 one that lives on marks an op that cannot be lowered.
 """
 
-from flow2onnx.builder import Builder, Node, Value, op_kinds
-from flow2onnx.builder.rewriting import Rules
+from flow2onnx.builder import Builder, op_kinds
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.optimizer.matching import ranks_known
+from flow2onnx.ir import Node, Value
 from flow2onnx.optimizer.ranks.ops import LOWERINGS
 from flow2onnx.optimizer.ranks.views import UnknownSizeError, Views
+from flow2onnx.rewrite import ANY_OP, Rules
+from flow2onnx.rewrite.patterns import ranks_known
 
 
 def limit_rank(b: Builder, limit: int) -> None:
@@ -29,7 +30,7 @@ def limit_rank(b: Builder, limit: int) -> None:
             return None
 
     rules = Rules()
-    rules.at("*")(lower)
+    rules.rule(ANY_OP)(lower)
     rules(b)
     _refuse_what_is_left(b, limit)
 

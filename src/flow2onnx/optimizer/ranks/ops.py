@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
 from typing import TypeAlias
 
-from flow2onnx.builder import Node, Value, op_kinds
-from flow2onnx.builder.dims import Shape, product
+from flow2onnx.builder import op_kinds
 from flow2onnx.builder.shape_rules import slice_axes
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dims import Shape, product
 from flow2onnx.optimizer.ranks.transpose_steps import blocks_of, steps_to
 from flow2onnx.optimizer.ranks.views import Views
 

@@ -4,9 +4,10 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from flow2onnx.builder import Builder, Graph, Value, op_kinds
-from flow2onnx.builder.dims import Atom, Dim, Shape, product
-from flow2onnx.optimizer.matching import ranks_known
+from flow2onnx.builder import Builder, op_kinds
+from flow2onnx.ir import Graph, Value
+from flow2onnx.ir.dims import Atom, Dim, Shape, product
+from flow2onnx.rewrite.patterns import ranks_known
 
 
 class UnknownSizeError(Exception):

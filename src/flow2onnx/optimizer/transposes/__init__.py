@@ -1,9 +1,9 @@
 """The TransposeOptimizer. docs/transposes.md explains the method."""
 
 from flow2onnx.builder import Builder
-from flow2onnx.optimizer.transposes.applying import apply_plan
-from flow2onnx.optimizer.transposes.planning import plan
-from flow2onnx.optimizer.transposes.sites import Problem
+from flow2onnx.optimizer.transposes.layout_cost import Problem
+from flow2onnx.optimizer.transposes.layout_plan import plan
+from flow2onnx.optimizer.transposes.layout_rewrite import apply_plan
 
 
 class TransposeOptimizer:

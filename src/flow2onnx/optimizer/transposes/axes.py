@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from flow2onnx.builder import Builder, Node, Value, op_kinds
-from flow2onnx.builder.contents import elements
-from flow2onnx.builder.dtypes import FLOAT16, FLOAT32
+from flow2onnx.builder import Builder, op_kinds
 from flow2onnx.builder.reshape_rule import axis_groups
 from flow2onnx.builder.shape_rules import slice_axes
-from flow2onnx.optimizer.matching import Perm, inverse, is_beside_convolution, ranks_known
+from flow2onnx.builder.shape_values import elements
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import FLOAT16, FLOAT32
+from flow2onnx.rewrite.patterns import Perm, inverse, is_beside_convolution, ranks_known
 
 Labels: TypeAlias = tuple[int, ...]
 Order: TypeAlias = tuple[int, ...]  # all of an op's labels, outermost first

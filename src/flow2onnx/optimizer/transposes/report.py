@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from flow2onnx.builder import Builder, Node, Value
-from flow2onnx.optimizer.matching import Perm
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Node, Value
 from flow2onnx.optimizer.transposes.axes import axis_map
-from flow2onnx.optimizer.transposes.planning import plan
-from flow2onnx.optimizer.transposes.sites import Problem, Tensor
+from flow2onnx.optimizer.transposes.layout_cost import Problem, Tensor
+from flow2onnx.optimizer.transposes.layout_plan import plan
+from flow2onnx.rewrite.patterns import Perm
 
 _MOST_TRIALS = 16
 

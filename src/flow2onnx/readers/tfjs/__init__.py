@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from flow2onnx.errors import ModelError
-from flow2onnx.readers.files import read_json
+from flow2onnx.files import read_json
 from flow2onnx.readers.interface import narrowed
 from flow2onnx.readers.source import SourceModel
 from flow2onnx.readers.tfjs.graph_model import read_graph_model

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from flow2onnx.errors import ModelError
-from flow2onnx.readers import schema
-from flow2onnx.readers.files import damaged
-from flow2onnx.readers.graph import SCALARS_SINCE, Graph, parse_ref
+from flow2onnx.files import damaged
+from flow2onnx.readers.checkpoint.state import constant_node, find_table_fillers, is_table, load_state
+from flow2onnx.readers.graphdef import schema
+from flow2onnx.readers.graphdef.nodes import SCALARS_SINCE, Graph, parse_ref
+from flow2onnx.readers.graphdef.schema import Message
+from flow2onnx.readers.graphdef.values import decode_shape, read_only
 from flow2onnx.readers.interface import choose_interface, describe_input
-from flow2onnx.readers.pruning import placeholder
-from flow2onnx.readers.schema import Message
+from flow2onnx.readers.reachability import placeholder
 from flow2onnx.readers.source import RESOURCE, Provenance, Ref, SourceInput, SourceModel, SourceNode
-from flow2onnx.readers.state import constant_node, find_table_fillers, is_table, load_state
 from flow2onnx.readers.tfjs.weights import Weights
-from flow2onnx.readers.values import decode_shape, read_only
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 # TensorFlow.js computes all in 32 bits. Inside the graph int64 stays, because some ops have no other.

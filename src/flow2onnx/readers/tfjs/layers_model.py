@@ -11,9 +11,9 @@ import numpy as np
 
 from flow2onnx.errors import ModelError
 from flow2onnx.readers.frameworks import keras_of_version
+from flow2onnx.readers.in_memory import read_keras_model
 from flow2onnx.readers.interface import listing
-from flow2onnx.readers.keras_config import build_model
-from flow2onnx.readers.live import read_keras_model
+from flow2onnx.readers.keras.config import build_model
 from flow2onnx.readers.source import Provenance, SourceModel
 from flow2onnx.readers.tfjs.weights import Weights
 

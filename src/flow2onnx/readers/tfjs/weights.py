@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from flow2onnx.errors import ModelError, UnsupportedError
-from flow2onnx.readers.files import damaged, map_file, path_inside, read_head
-from flow2onnx.readers.values import read_only, stored_shape, string_array
+from flow2onnx.files import damaged, map_file, path_inside, read_head
+from flow2onnx.readers.graphdef.values import read_only, stored_shape, string_array
 
 _DTYPES = ("float32", "int32", "bool", "complex64")
 _QUANTIZED_DTYPES = ("uint8", "uint16", "float16")

@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from flow2onnx.readers.source import SourceModel
-from flow2onnx.readers.tflite import arrays, control, custom, layers, recurrent, twins  # noqa: F401
+from flow2onnx.readers.tflite import (
+    arrays,  # noqa: F401
+    control,  # noqa: F401
+    custom,  # noqa: F401
+    layers,  # noqa: F401
+    recurrent,  # noqa: F401
+    tensorflow_equivalents,  # noqa: F401
+)
 from flow2onnx.readers.tflite.flatbuffer import blaming_damage, read_file
 from flow2onnx.readers.tflite.model import source_model
 

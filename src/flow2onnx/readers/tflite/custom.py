@@ -4,7 +4,8 @@ import struct
 from typing import Any
 
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.readers.files import parse_binary
+from flow2onnx.readers.graphdef.messages import parse_binary
+from flow2onnx.readers.graphdef.values import decode_attribute
 from flow2onnx.readers.signatures import signature_of
 from flow2onnx.readers.source import FunctionRef
 from flow2onnx.readers.tflite.control import open_table, run_at_start
@@ -13,7 +14,6 @@ from flow2onnx.readers.tflite.layers import window
 from flow2onnx.readers.tflite.nodes import Operand
 from flow2onnx.readers.tflite.operation import CUSTOM_OPS, Operation, lowers
 from flow2onnx.readers.tflite.scope import FLOAT32
-from flow2onnx.readers.values import decode_attribute
 
 DETECTION = "TFLite_Detection_PostProcess"
 _WITHOUT_EFFECT = ("Assert", "NoOp", "PrintV2")

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from flow2onnx.errors import ModelError, UnsupportedError, UsageError
-from flow2onnx.readers.files import damaged, map_file
+from flow2onnx.files import damaged, map_file
+from flow2onnx.readers.graphdef.values import decode_text
 from flow2onnx.readers.tflite.tensors import Tensor
-from flow2onnx.readers.values import decode_text
 
 ABSENT = -1  # in place of an optional tensor
 

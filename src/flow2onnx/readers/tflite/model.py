@@ -6,7 +6,7 @@ from typing import Any
 
 from flow2onnx.errors import UsageError
 from flow2onnx.readers.interface import listing, split_shape
-from flow2onnx.readers.pruning import pruned, reachable
+from flow2onnx.readers.reachability import pruned, reachable
 from flow2onnx.readers.source import Provenance, Ref, SourceInput, SourceModel, SourceNode, SourceShape
 from flow2onnx.readers.tflite.custom import DETECTION
 from flow2onnx.readers.tflite.flatbuffer import File

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from flow2onnx.errors import ModelError, UnsupportedError
+from flow2onnx.readers.graphdef.values import MAX_FILLED_BYTES, read_only, stored_shape, string_array
 from flow2onnx.readers.source import RESOURCE, VARIANT
-from flow2onnx.readers.values import MAX_FILLED_BYTES, read_only, stored_shape, string_array
 
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2}
 _DTYPES: dict[str, np.dtype[Any]] = {

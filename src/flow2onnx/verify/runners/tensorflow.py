@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from flow2onnx.verify.child import Missing, RunError
 from flow2onnx.verify.runners import Array, Arrays
+from flow2onnx.verify.runners.child_process import Missing, RunError
 
 _STRING_SIZE = 24  # of a TF_TString
 _CODES = {

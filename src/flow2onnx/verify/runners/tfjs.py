@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from flow2onnx.verify.child import Crashed, Missing, RunError, die_with_parent
 from flow2onnx.verify.runners import Array, Arrays
+from flow2onnx.verify.runners.child_process import Crashed, Missing, RunError, die_with_parent
 
 _MISSING = (
     "TensorFlow.js is not installed: get node, and run npm install @tensorflow/tfjs"
@@ -71,7 +71,7 @@ class TfjsRunner:
     def __init__(
         self, path: Path, layers: bool, inputs: Mapping[str, str], outputs: Mapping[str, str]
     ) -> None:
-        from flow2onnx.readers.files import read_json
+        from flow2onnx.files import read_json
 
         if not (node := shutil.which("node")):
             raise Missing(_MISSING)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from flow2onnx.verify.child import Missing
 from flow2onnx.verify.runners import Array, Arrays, rounds
+from flow2onnx.verify.runners.child_process import Missing
 
 _LACKS_AN_OP = re.compile("unresolved custom op|Select TensorFlow op|Flex")
 

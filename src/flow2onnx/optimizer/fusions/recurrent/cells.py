@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flow2onnx.builder import Value
-from flow2onnx.builder.dtypes import FLOAT16, FLOAT32, Array
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import FLOAT16, FLOAT32, Array
 from flow2onnx.optimizer.fusions.polynomial import ancestors, expand, is_formula
 from flow2onnx.optimizer.fusions.recurrent.linear import Linear, as_columns, linear, width
-from flow2onnx.optimizer.matching import scalar
+from flow2onnx.rewrite.patterns import scalar
 
 # With the defaults of their parameters.
 _ACTIVATIONS: dict[str, dict[str, float]] = {

@@ -1,11 +1,12 @@
 """Backward layers, and two layers of opposite directions as one."""
 
-from flow2onnx.builder import Builder, Graph, Node, Value
+from flow2onnx.builder import Builder
 from flow2onnx.builder.builder import END
-from flow2onnx.builder.editing import dependencies, remove_if_unused, replace_uses, sort_nodes
-from flow2onnx.builder.rewriting import Rules
 from flow2onnx.builder.shape_rules import FAR
-from flow2onnx.optimizer.matching import behind_transposes
+from flow2onnx.ir import Graph, Node, Value
+from flow2onnx.ir.edits import dependencies, remove_if_unused, replace_uses, sort_nodes
+from flow2onnx.rewrite import Rules
+from flow2onnx.rewrite.patterns import behind_transposes
 
 cancel_flips = Rules()
 join_directions = Rules()
@@ -36,7 +37,7 @@ def flipped(b: Builder, x: Value, axis: int) -> Value:
     return b.slice(x, [-1], [-END], [axis], [-1])
 
 
-@cancel_flips.at("Slice")
+@cancel_flips.rule("Slice")
 def _flip_of_flip(b: Builder, node: Node) -> Value | None:
     axis = _flipped_axis(node)
     return flipped(b, node[0], axis) if axis is not None and is_flipped(node[0], axis) else None
@@ -96,7 +97,7 @@ def _pair(b: Builder, forward: Node, backward: Node) -> None:
     remove_if_unused(backward)
 
 
-@join_directions.at("Concat")
+@join_directions.rule("Concat")
 def _both_directions(b: Builder, node: Node) -> Value | None:
     """The steps of both directions, side by side, are one transpose of the node's output."""
     if (

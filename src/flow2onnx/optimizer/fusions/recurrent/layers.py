@@ -10,11 +10,12 @@ from functools import cached_property
 
 import numpy as np
 
-from flow2onnx.builder import Builder, Value
-from flow2onnx.builder.dtypes import INT32, INT64, Array
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import INT32, INT64, Array
 from flow2onnx.optimizer.fusions.recurrent.cells import Cell
 from flow2onnx.optimizer.fusions.recurrent.linear import width
-from flow2onnx.optimizer.matching import scalar
+from flow2onnx.rewrite.patterns import scalar
 
 Later = Callable[[], Value]  # builds its nodes when it is called
 

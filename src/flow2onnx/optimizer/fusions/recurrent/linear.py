@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flow2onnx.builder import Node, Value
-from flow2onnx.builder.dtypes import Array
-from flow2onnx.builder.kernels import KERNELS
-from flow2onnx.optimizer.matching import varying_axes
+from flow2onnx.builder.numpy_kernels import KERNELS
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import Array
+from flow2onnx.rewrite.patterns import varying_axes
 
 _DEEPEST = 10
 _WIDEST_IDENTITY = 4096

@@ -2,23 +2,24 @@
 
 from functools import cache, partial
 
-from flow2onnx.builder import Builder, Graph, Node, Value, dims, op_kinds
-from flow2onnx.builder.contents import elements
-from flow2onnx.builder.dims import Dim
-from flow2onnx.builder.dtypes import INT32, INT64
-from flow2onnx.builder.liveness import FIRST_STATE
-from flow2onnx.builder.rewriting import Rules
+from flow2onnx.builder import Builder, op_kinds
+from flow2onnx.builder.shape_values import elements
+from flow2onnx.ir import Graph, Node, Value, dims
+from flow2onnx.ir.dims import Dim
+from flow2onnx.ir.dtypes import INT32, INT64
+from flow2onnx.ir.liveness import FIRST_STATE
 from flow2onnx.optimizer.fusions.recurrent.cells import Cell, Mask, cells_of, row_flags, update_of
 from flow2onnx.optimizer.fusions.recurrent.directions import flipped, is_flipped
 from flow2onnx.optimizer.fusions.recurrent.layers import Later, Layer
-from flow2onnx.optimizer.matching import ranks_known, scalar
+from flow2onnx.rewrite import Rules
+from flow2onnx.rewrite.patterns import ranks_known, scalar
 
 replace_loops = Rules()
 
 _DEEPEST = 12
 
 
-@replace_loops.at("Loop")
+@replace_loops.rule("Loop")
 def _recurrent_loop(b: Builder, node: Node) -> list[Value] | None:
     body: Graph = node.attrs["body"]
     count, condition = node.optional(0), node.optional(1)

@@ -1,0 +1,175 @@
+"""Running the pipeline for a Python caller: keywords become options, and the file a ModelProto."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack
+
+from flow2onnx.errors import UsageError, VerificationError, printable
+from flow2onnx.options import DEFAULT_OPSET, Options, Renaming, Source, tolerance
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from flow2onnx.readers.source import SourceModel
+    from flow2onnx.report import Report
+    from flow2onnx.verify import Settings
+
+FilePath: TypeAlias = str | os.PathLike[str]
+Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
+Converted: TypeAlias = tuple["ModelProto", "ExternalTensorStorage | None"]
+
+
+class ExternalTensorStorage(dict[str, memoryview]):
+    """The content of each file of external data that a model refers to, by the file's name."""
+
+    @property
+    def name_to_tensor_data(self) -> Self:
+        return self
+
+
+class OurKeywords(TypedDict, total=False):
+    """The keywords that tf2onnx lacks."""
+
+    verify: bool
+    require_verified: bool
+    sample_inputs: FilePath | Mapping[str, Any] | None
+    rtol: float | None
+    atol: float | None
+    max_rank: int | None
+
+
+class OptimizerKeywords(OurKeywords, total=False):
+    inputs_as_nchw: Sequence[str] | None
+    outputs_as_nchw: Sequence[str] | None
+    target: Sequence[str] | None
+    large_model: bool
+    output_path: FilePath | None
+
+
+class Keywords(OptimizerKeywords, total=False):
+    name: str | None
+    opset: int | None
+    custom_ops: Mapping[str, str] | None
+    custom_op_handlers: Any
+    custom_rewriter: Any
+    extra_opset: Sequence[Any] | None
+    shape_override: Shapes | None
+    tensors_to_rename: Mapping[str, str] | None
+    optimizers: Any
+
+
+def run(source: Source | SourceModel, **keywords: Unpack[Keywords]) -> Converted:
+    from flow2onnx.load import read, with_shapes
+    from flow2onnx.pipeline import convert
+    from flow2onnx.translate.plugins import load_plugins
+
+    for key in ("custom_op_handlers", "custom_rewriter"):
+        if keywords.get(key):
+            raise UsageError(
+                f"{key} depends on the internals of tf2onnx: write a plug-in with @flow2onnx.tf_op instead,"
+                " as docs/handlers.md shows"
+            )
+    options = options_of(keywords, Keywords)
+    load_plugins()
+    model = read(source) if isinstance(source, Source) else source
+    model = with_shapes(model, keywords.get("shape_override") or {})
+    if keywords.get("optimizers"):
+        model = replace(model, notes=[*model.notes, "a choice of tf2onnx's optimizers has no effect"])
+    options = replace(options, renaming=_renaming(model, keywords.get("tensors_to_rename") or {}))
+    with output_file(keywords) as output:
+        return outcome(convert(model, output, options, settings_of(keywords)), keywords)
+
+
+def as_list(names: str | Sequence[str] | None) -> list[str] | None:
+    return None if names is None else [names] if isinstance(names, str) else list(names)
+
+
+def options_of(keywords: Mapping[str, Any], allowed: type) -> Options:
+    if unknown := [key for key in keywords if key not in allowed.__annotations__]:
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    get = keywords.get
+    return Options(
+        opset=DEFAULT_OPSET if get("opset") is None else int(keywords["opset"]),
+        inputs_as_nchw=as_list(get("inputs_as_nchw")) or (),
+        outputs_as_nchw=as_list(get("outputs_as_nchw")) or (),
+        graph_name=get("name"),
+        custom_ops=get("custom_ops") or {},
+        domains={opset.domain: opset.version for opset in get("extra_opset") or () if opset.domain},
+        optimize=get("optimizers") is None or bool(get("optimizers")),
+        max_rank=get("max_rank"),
+        targets=as_list(get("target")) or (),
+        external_data=bool(get("large_model")),
+    )
+
+
+def settings_of(keywords: OurKeywords) -> Settings | None:
+    if not keywords.get("verify", True):
+        if keywords.get("require_verified"):
+            raise UsageError("require_verified cannot go with verify=False: leave one out")
+        return None
+    from flow2onnx.verify import Settings
+
+    samples = keywords.get("sample_inputs")
+    samples = Path(samples) if isinstance(samples, str | os.PathLike) else samples
+    return Settings(samples, tolerance(keywords.get("rtol")), tolerance(keywords.get("atol")))
+
+
+@contextmanager
+def output_file(keywords: OptimizerKeywords) -> Iterator[Path]:
+    import tempfile
+
+    if path := keywords.get("output_path"):
+        yield Path(path)
+    else:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            yield Path(folder, "model.onnx")
+
+
+def outcome(report: Report, keywords: OptimizerKeywords) -> Converted:
+    """Raise if the verdict calls for it, log what the summary would show, and load the model."""
+    import logging
+
+    log = logging.getLogger("flow2onnx")
+    for note in report.notes:
+        log.warning("%s", printable(note))
+    if verdict := report.verdict:
+        cause = f"; {verdict.cause.description}" if verdict.cause else ""
+        message = printable(f"{verdict.status}: {verdict.reason}{cause}")
+        is_verified = verdict.status == "verified"
+        if verdict.status == "mismatch" or (keywords.get("require_verified") and not is_verified):
+            raise VerificationError(message, verdict)
+        log.log(logging.INFO if is_verified else logging.WARNING, "%s", message)
+    assert report.result
+    return _load(report.result.files, bool(keywords.get("large_model")))
+
+
+def _load(files: Sequence[Path], is_large: bool) -> Converted:
+    import zipfile
+
+    from onnx import ModelProto
+
+    from flow2onnx.files import map_file
+
+    if is_large and files[0].suffix == ".zip":
+        with zipfile.ZipFile(files[0]) as archive:
+            main, *others = archive.namelist()
+            encoded, data = archive.read(main), {name: memoryview(archive.read(name)) for name in others}
+    else:
+        encoded, data = files[0].read_bytes(), {file.name: memoryview(map_file(file)) for file in files[1:]}
+    return ModelProto.FromString(encoded), ExternalTensorStorage(data) if data or is_large else None
+
+
+def _renaming(model: SourceModel, new_names: Mapping[str, str]) -> Renaming:
+    """Only inputs and outputs are renamed: the tensors between them do not outlast the optimizer."""
+    from flow2onnx.io_names import input_refs, match_name
+
+    inputs, outputs = (
+        {old: new for old, new in new_names.items() if match_name(old, refs)}
+        for refs in (input_refs(model), model.outputs)
+    )
+    return Renaming(inputs, outputs)

@@ -1,0 +1,146 @@
+"""Running a command: from the words that were typed to the summary and the exit code."""
+
+from __future__ import annotations
+
+import gc
+import io
+import os
+import signal
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from enum import IntEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+from flow2onnx.cli import terminal
+from flow2onnx.cli.flags import Parser, idle_flags
+from flow2onnx.cli.summary import REPORT_START, report_json, summary_lines, verdict_lines
+from flow2onnx.errors import Flow2OnnxError, InternalError, UsageError
+
+if TYPE_CHECKING:
+    from flow2onnx.pipeline import Progress
+    from flow2onnx.report import Report
+
+
+class Exit(IntEnum):
+    DONE = 0
+    REFUSED = 1
+    USAGE = 2
+    MISMATCH = 3
+    NOT_VERIFIED = 4
+    FAULT = 5
+
+
+class _Signalled(KeyboardInterrupt):
+    """A signal that unwinds the run as Ctrl-C does. Its argument is the signal's number."""
+
+
+class Command(NamedTuple):
+    parser: Callable[[], Parser]
+    action: Callable[[Namespace, Progress], Report]
+
+    def main(self) -> NoReturn:
+        """Run as the whole process."""
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # starting its threads slows NumPy's import
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, _unwind)
+        gc.set_threshold(200_000, 20, 20)  # nearly all that a run makes lives to its end
+        code = self.run(sys.argv[1:])
+        gc.freeze()  # so the interpreter does not search the graphs for garbage as it exits
+        sys.exit(code)
+
+    def run(self, words: Sequence[str]) -> int:
+        start, args = time.perf_counter(), Namespace(verbose=None, report=None)
+        try:
+            args = self.parser().parse(words)
+            with terminal.progress() as progress:
+                report = self.action(args, progress)
+            return _finish(report, args, time.perf_counter() - start)
+        except (Exception, KeyboardInterrupt) as error:
+            return _fail(error, args, time.perf_counter() - start)
+
+
+def _unwind(number: int, _: object) -> NoReturn:
+    raise _Signalled(number)
+
+
+def check_places(args: Namespace, files_read: Sequence[Path]) -> None:
+    """Before any work: no file that is to be written may be the model's, or one that another flag names."""
+    from flow2onnx.writer import data_path
+    from flow2onnx.writer.atomic_files import check_place
+
+    paths = {key: value for key, value in vars(args).items() if isinstance(value, Path)}
+    code = [Path(file) for key in ("plugin", "load_op_libraries") for file in getattr(args, key, ())]
+    used = [*files_read, *filter(Path.is_file, code), data_path(args.output)]
+    for key in paths.keys() & {"output", "output_frozen_graph", "report"}:
+        check_place(paths[key], used + [path for other, path in paths.items() if other != key])
+
+
+def _finish(report: Report, args: Namespace, seconds: float) -> int:
+    report = replace(report, notes=[*idle_flags(args, report.format), *report.notes])
+    status = report.verdict.status if report.verdict else None
+    is_lacking = args.require_verified and status != "verified"
+    code = Exit.MISMATCH if status == "mismatch" else Exit.NOT_VERIFIED if is_lacking else Exit.DONE
+    if args.report:
+        from flow2onnx.writer.atomic_files import write_file
+
+        named = [value for key, value in vars(args).items() if isinstance(value, Path) and key != "report"]
+        write_file(args.report, report_json(code, seconds, report), [*report.files_read, *named])
+    try:
+        terminal.show(summary_lines(report, seconds, verbose=bool(args.verbose)), sys.stdout)
+        terminal.show(verdict_lines(report, verbose=bool(args.verbose)), sys.stderr if code else sys.stdout)
+    except BrokenPipeError:  # as under `| head`: the work is done, and the flush at exit must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if code == Exit.NOT_VERIFIED:
+        terminal.show_error("--require-verified was given")
+    return code
+
+
+def _fail(error: BaseException, args: Namespace, seconds: float) -> int:
+    code, message = _diagnosis(error)
+    if args.verbose:
+        import traceback
+
+        lines = "".join(traceback.format_exception(error)).rstrip().split("\n")
+        terminal.show((terminal.Line(f"  {line}") for line in lines), sys.stderr)
+    elif code == Exit.FAULT:
+        message += "\n--verbose shows where it happened"
+    terminal.show_error(message)
+    if args.report:
+        with suppress(Flow2OnnxError, OSError):
+            _report_failure(args.report, report_json(code, seconds, None, message))
+    return code
+
+
+def _diagnosis(error: BaseException) -> tuple[int, str]:
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + (error.args[0] if isinstance(error, _Signalled) else signal.SIGINT), "interrupted"
+    if isinstance(error, UsageError):
+        return Exit.USAGE, str(error)
+    if isinstance(error, InternalError):
+        return Exit.FAULT, str(error)
+    if isinstance(error, Flow2OnnxError | OSError):
+        return Exit.REFUSED, str(error)
+    if isinstance(error, MemoryError):
+        return Exit.REFUSED, "out of memory: the model is damaged, or too large for this machine"
+    return Exit.FAULT, f"a fault in flow2onnx: {type(error).__name__}: {error}"
+
+
+def _report_failure(path: Path, content: bytes) -> None:
+    """The model's files may not be known yet, so only an earlier report or an empty file is replaced."""
+    from flow2onnx.writer.atomic_files import write_file
+
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(REPORT_START)) not in (b"", REPORT_START):
+                return
+    write_file(path, content)

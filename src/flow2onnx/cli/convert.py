@@ -1,0 +1,95 @@
+"""The command that converts a model."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flow2onnx.cli import flags
+from flow2onnx.cli.command import Command, check_places
+from flow2onnx.options import DEFAULT_OPSET, OPSETS, Options
+from flow2onnx.version import __version__
+
+if TYPE_CHECKING:
+    from flow2onnx.pipeline import Progress
+    from flow2onnx.report import Report
+
+_NAMELESS_FILES = ("saved_model.pb", "saved_model.pbtxt", "model.json")
+
+
+def _parser() -> flags.Parser:
+    parser = flags.Parser(
+        "flow2onnx", "MODEL [--output FILE] [options]", "Convert a TensorFlow model to ONNX, and verify it."
+    )
+    parser.add_argument("--version", action="version", version=f"flow2onnx {__version__}")
+    flags.add_source_flags(parser)
+
+    group = flags.add_result_flags(parser, "the model's name + .onnx")
+    opsets = f"{OPSETS[0]} to {OPSETS[-1]} (default: {DEFAULT_OPSET})"
+    group.add_argument("--opset", type=int, default=DEFAULT_OPSET, metavar="N", help=opsets)
+    flags.add_renaming_flags(group)
+    group.add_argument("--no-optimize", action="store_true", help="write the handlers' raw output")
+    group.add_argument("--output-frozen-graph", type=Path, metavar="FILE", help="also write a GraphDef")
+
+    group = parser.add_argument_group("ops that ONNX lacks")
+    flags.add_list(group, "--custom-ops", "ops to keep as they are, for your runtime", "OP[:DOMAIN]")
+    group.add_argument(
+        "--extra-opset",
+        type=_domain_versions,
+        default={},
+        metavar="DOMAIN:N",
+        help="the versions of their domains",
+    )
+    group.add_argument("--continue-on-error", action="store_true", help="keep every op that has no handler")
+    flags.add_verification_flags(parser)
+    return parser
+
+
+def _domain_versions(text: str) -> dict[str, int]:
+    pairs = [entry.rpartition(":") for entry in flags.names(text)]
+    if not all(domain and version.isdecimal() for domain, _, version in pairs):
+        raise argparse.ArgumentTypeError(f"write {text!r} as DOMAIN:VERSION, such as com.microsoft:1")
+    return {domain: int(version) for domain, _, version in pairs}
+
+
+def _options(args: argparse.Namespace) -> Options:
+    return replace(
+        flags.options_of(args),
+        opset=args.opset,
+        renaming=flags.renaming_of(args),
+        custom_ops={op: domain for op, _, domain in (entry.partition(":") for entry in args.custom_ops)},
+        domains=args.extra_opset,
+        keep_unsupported=args.continue_on_error,
+        optimize=not args.no_optimize,
+    )
+
+
+def _default_output(model: Path) -> Path:
+    """In the current folder, and named after the model's folder where its file has a standard name."""
+    model = Path(os.path.abspath(model))
+    name = (
+        model.parent.name if model.name in _NAMELESS_FILES else model.stem if model.is_file() else model.name
+    )
+    return Path(f"{name or 'model'}.onnx")
+
+
+def _convert(args: argparse.Namespace, progress: Progress) -> Report:
+    location, options = flags.source_of(args), _options(args)
+    from flow2onnx.load import read
+    from flow2onnx.pipeline import convert
+
+    source = read(location)
+    args.output = args.output or _default_output(location.path)
+    check_places(args, source.provenance.files)
+    if args.output_frozen_graph:  # first, as it is most useful when the conversion fails
+        from flow2onnx.readers.graphdef.export import to_graph_def
+        from flow2onnx.writer.atomic_files import write_file
+
+        write_file(args.output_frozen_graph, to_graph_def(source))
+    return convert(source, args.output, options, flags.settings_of(args, location), progress)
+
+
+COMMAND = Command(_parser, _convert)

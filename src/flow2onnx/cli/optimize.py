@@ -1,0 +1,41 @@
+"""The command that optimizes an ONNX file."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flow2onnx.cli import flags
+from flow2onnx.cli.command import Command, check_places
+
+if TYPE_CHECKING:
+    from flow2onnx.pipeline import Progress
+    from flow2onnx.report import Report
+
+
+def _parser() -> flags.Parser:
+    parser = flags.Parser(
+        "python -m flow2onnx.optimize",
+        "MODEL [--output FILE] [options]",
+        "Optimize an ONNX file from any exporter, and verify the result against it.",
+    )
+    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
+    flags.add_result_flags(parser, "the model's name + .optimized.onnx")
+    flags.add_verification_flags(parser)
+    return parser
+
+
+def _optimize(args: argparse.Namespace, progress: Progress) -> Report:
+    options = flags.options_of(args)
+    from flow2onnx.onnx_file.importer import import_model
+    from flow2onnx.pipeline import optimize_onnx
+    from flow2onnx.targets import target_for
+
+    imported = import_model(args.model, target_for(options))
+    args.output = args.output or Path(f"{args.model.stem}.optimized.onnx")
+    check_places(args, imported.files)
+    return optimize_onnx(args.model, imported, args.output, options, flags.settings_of(args), progress)
+
+
+COMMAND = Command(_parser, _optimize)

@@ -1,0 +1,1 @@
+"""The handlers of TensorFlow's ops, a package for each family."""

@@ -1,0 +1,49 @@
+"""Padding with a constant or a mirror image."""
+
+from flow2onnx.builder import Builder
+from flow2onnx.builder.shape_values import elements
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.handlers.tensorflow.arrays.fills import is_zero
+from flow2onnx.handlers.tensorflow.arrays.indices import known, places_like, scalars
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import INT64, STRING
+from flow2onnx.translate.registry import tf_op
+
+
+@tf_op("Pad", "PadV2")
+def pad(b: Builder, x: Value, paddings: Value, fill: Value | None = None) -> Value:
+    if x.known_shape == ():
+        return x
+    if x.dtype == STRING:  # onnxruntime pads numbers only
+        choices = b.concat([b.reshape(x, [-1]), b.reshape(fill or b.const(""), [1])], 0)
+        return b.gather(choices, pad(b, places_like(b, x), paddings, b.const(-1)))
+    return b.op("Pad", x, _onnx_pads(b, x, paddings), None if fill and is_zero(fill) else fill)
+
+
+@tf_op("MirrorPad")
+def mirror_pad(b: Builder, x: Value, paddings: Value, *, mode: str) -> Value:
+    if x.known_shape == ():
+        return x
+    if mode not in ("REFLECT", "SYMMETRIC"):
+        raise UnsupportedError(f"the mode {mode!r} is not supported")
+    pads = _onnx_pads(b, x, paddings)
+    if x.dtype != STRING and mode == "REFLECT":
+        return b.op("Pad", x, pads, mode="reflect")
+    if x.dtype != STRING and set(elements(pads) or [None]) <= {0, 1} and mode == "SYMMETRIC":
+        return b.op("Pad", x, pads, mode="edge")
+    amounts, repeats_edge = scalars(b, pads, 2 * x.rank), int(mode == "SYMMETRIC")
+    for axis, (before, after) in enumerate(zip(amounts, amounts[x.rank :])):
+        if known(before) != 0 or known(after) != 0:
+            size = b.dim(x, axis)
+            places = b.op("Range", -before, size + after, 1)
+            places = b.where(places < 0, -repeats_edge - places, places)
+            x = b.gather(x, b.where(places < size, places, 2 * size + (repeats_edge - 2) - places), axis)
+    return x
+
+
+def _onnx_pads(b: Builder, x: Value, paddings: Value) -> Value:
+    paddings = b.cast(paddings, INT64)
+    if x.known_shape is None:
+        return b.concat([b.gather(paddings, side, 1) for side in (0, 1)], 0)
+    places = range(2 * x.rank)
+    return b.gather(b.reshape(paddings, [len(places)]), [*places[::2], *places[1::2]])

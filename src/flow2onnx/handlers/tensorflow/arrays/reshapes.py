@@ -1,0 +1,92 @@
+"""Reshape and Transpose, the ops that add or drop an axis, and the block ops."""
+
+from flow2onnx.builder import Builder
+from flow2onnx.builder.canonical_forms import normalize_axis
+from flow2onnx.builder.schemas import PRIVATE_DOMAIN
+from flow2onnx.builder.shape_values import elements
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import INT64
+from flow2onnx.translate.registry import tf_op
+
+
+@tf_op("Shape")
+def shape(b: Builder, x: Value) -> Value:
+    return b.shape(x)
+
+
+@tf_op("ShapeN")
+def shape_n(b: Builder, xs: list[Value], *, out_type: type) -> list[Value]:
+    return [b.cast(b.shape(x), out_type) for x in xs]
+
+
+@tf_op("Size")
+def size(b: Builder, x: Value) -> Value:
+    return b.op("Size", x)
+
+
+@tf_op("Rank")
+def rank(b: Builder, x: Value) -> Value:
+    return b.op("Size", b.shape(x))
+
+
+@tf_op("Reshape")
+def reshape(b: Builder, x: Value, target: Value) -> Value:
+    if {0, -1} <= set(elements(target) or ()):
+        # TensorFlow infers the -1 from the dims that are not 0, where the common rule calls it ambiguous.
+        dims, target = b.shape(x), b.vector(target)
+
+        def count(sizes: Value) -> Value:
+            return b.reduce("Prod", b.where(sizes > 0, sizes, 1))
+
+        target = b.where(target < 0, count(dims) / count(target), target)
+    return b.reshape(x, target)
+
+
+@tf_op("Transpose")
+def transpose(b: Builder, x: Value, perm: Value) -> Value:
+    axes = perm.ints("the permutation")
+    return b.transpose(x, [normalize_axis(axis, len(axes)) for axis in axes])
+
+
+@tf_op("ExpandDims")
+def expand_dims(b: Builder, x: Value, axis: Value) -> Value:
+    return b.unsqueeze(x, axis.ints("the axis"))
+
+
+@tf_op("Squeeze")
+def squeeze(b: Builder, x: Value, *, squeeze_dims: list[int]) -> Value:
+    return b.op("Squeeze", x, axes=squeeze_dims or None)
+
+
+@tf_op("SpaceToBatchND")
+def space_to_batch_nd(b: Builder, x: Value, block: Value, pads: Value) -> Value:
+    return _block_op(b, "SpaceToBatch", x, block, pads)
+
+
+@tf_op("BatchToSpaceND")
+def batch_to_space_nd(b: Builder, x: Value, block: Value, crops: Value) -> Value:
+    return _block_op(b, "BatchToSpace", x, block, crops)
+
+
+@tf_op("SpaceToBatch")
+def space_to_batch(b: Builder, x: Value, pads: Value, *, block_size: int) -> Value:
+    return space_to_batch_nd(b, x, b.const([block_size] * 2), pads)
+
+
+@tf_op("BatchToSpace")
+def batch_to_space(b: Builder, x: Value, crops: Value, *, block_size: int) -> Value:
+    return batch_to_space_nd(b, x, b.const([block_size] * 2), crops)
+
+
+def _block_op(b: Builder, op: str, x: Value, block: Value, margins: Value) -> Value:
+    lengths = [value.shape[0] for value in (block, margins) if value.known_shape]
+    count = next((length for length in lengths if isinstance(length, int)), None)
+    if count is None:
+        raise UnsupportedError("the number of spatial axes is unknown; give the block shape a fixed length")
+    if count == 0:
+        return x
+    block, margins = b.reshape(b.cast(block, INT64), [count]), b.reshape(b.cast(margins, INT64), [count, 2])
+    spatial_last = [0, *range(count + 1, x.rank), *range(1, count + 1)]
+    y = b.op(op, b.transpose(x, spatial_last), block, margins, domain=PRIVATE_DOMAIN)
+    return b.transpose(y, [spatial_last.index(axis) for axis in range(x.rank)])

@@ -1,0 +1,164 @@
+"""Writing elements by index. Duplicates apply one after the other, as on TensorFlow's CPU.
+
+onnxruntime's ScatterND shares the updates out among threads, which overwrite each other where indices
+repeat. So it serves only where they are known not to, and ScatterElements everywhere else.
+"""
+
+import functools
+
+import numpy as np
+
+from flow2onnx.builder import Builder
+from flow2onnx.handlers.tensorflow.arrays.fills import zero_of
+from flow2onnx.handlers.tensorflow.arrays.gathers import index_depth, is_inside
+from flow2onnx.handlers.tensorflow.arrays.indices import (
+    distinct,
+    flags_at,
+    inverse_permutation,
+    largest,
+    leading_dims,
+    merge_leading,
+    places_like,
+    ravel,
+    trailing_dims,
+    where_true,
+)
+from flow2onnx.handlers.tensorflow.arrays.slices import strided_slice
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64
+from flow2onnx.translate.registry import tf_op
+
+_REDUCTION_OPSETS = {None: 11, "add": 16, "max": 18, "min": 18}
+
+
+def scatter_rows(b: Builder, base: Value, rows: Value, updates: Value, reduction: str | None = None) -> Value:
+    """`base`, with `updates[i]` put in row `rows[i]`, or combined with it by "add", "max" or "min"."""
+    if reduction and base.dtype in (BOOL, FLOAT16):  # onnxruntime combines neither
+        wide_base, wide_updates = b.cast(base, FLOAT32), b.cast(updates, FLOAT32)
+        return b.cast(scatter_rows(b, wide_base, rows, wide_updates, reduction), base.dtype)
+    rows = b.cast(rows, INT64)
+    if b.opset >= _REDUCTION_OPSETS[reduction]:
+        places = b.expand(b.unsqueeze(rows, range(1, base.rank)), b.shape(updates)) if base.rank > 1 else rows
+        if reduction not in ("max", "min") or base.dtype.kind != "f":
+            return b.op("ScatterElements", base, places, updates, axis=0, reduction=reduction)
+        # In TensorFlow a NaN neither replaces nor is replaced.
+        updates = b.where(b.op("IsNaN", updates), -np.inf if reduction == "max" else np.inf, updates)
+        result = b.op("ScatterElements", base, places, updates, axis=0, reduction=reduction)
+        return b.where(b.op("IsNaN", base), base, result)
+
+    def apply_one(i: Value, total: Value) -> list[Value | None]:
+        which = b.vector([i])
+        row = b.gather(rows, which)
+        combined = _combine(b, str(reduction), b.gather(total, row), b.gather(updates, which))
+        return [None, b.op("ScatterND", total, b.unsqueeze(row, [1]), combined)]
+
+    b.note(f"a scatter runs as a slow loop; from opset {_REDUCTION_OPSETS[reduction]} on it is one op")
+    return b.loop(apply_one, [base], count=b.dim(rows, 0))[0]
+
+
+def scatter(
+    b: Builder, base: Value, indices: Value, updates: Value, reduction: str | None = None, policy: str = ""
+) -> Value:
+    """`scatter_rows` with tuples of coordinates. With the policy "IGNORE", those outside are dropped."""
+    indices = b.cast(indices, INT64)
+    depth = index_depth(indices)
+    bounds = leading_dims(b, base, depth)
+    if policy != "IGNORE" and _never_repeat(indices) and depth:
+        if reduction:
+            updates = _combine(b, reduction, b.op("GatherND", base, indices), updates)
+        return b.op("ScatterND", base, indices, updates)
+    indices, updates = (merge_leading(b, x, indices.rank - 1) for x in (indices, updates))
+    if policy == "IGNORE":
+        kept = where_true(b, is_inside(b, indices, bounds))
+        indices, updates = b.gather(indices, kept), b.gather(updates, kept)
+    result = scatter_rows(b, merge_leading(b, base, depth), ravel(b, indices, bounds), updates, reduction)
+    return b.reshape(result, b.shape(base))
+
+
+def _combine(b: Builder, reduction: str, old: Value, new: Value) -> Value:
+    if old.dtype == BOOL:
+        return old & new if reduction == "min" else old | new
+    if reduction in ("max", "min"):
+        return b.where(new > old if reduction == "max" else new < old, new, old)
+    return b.op(reduction.title(), old, new)
+
+
+def _never_repeat(indices: Value) -> bool:
+    if all(dim == 1 for dim in indices.shape[:-1]):
+        return True
+    if not indices.is_const or not indices.array().size:
+        return False
+    tuples = indices.array().reshape(-1, index_depth(indices))
+    return len(np.unique(tuples, axis=0)) == len(tuples)
+
+
+@tf_op("ScatterNd")
+def scatter_nd(b: Builder, indices: Value, updates: Value, shape: Value, *, bad_indices_policy: str) -> Value:
+    return scatter(b, b.expand(zero_of(b, updates.dtype), shape), indices, updates, "add", bad_indices_policy)
+
+
+def _tensor_scatter(
+    reduction: str | None, b: Builder, x: Value, indices: Value, updates: Value, *, bad_indices_policy: str
+) -> Value:
+    return scatter(b, x, indices, updates, reduction, bad_indices_policy)
+
+
+tf_op("TensorScatterUpdate")(functools.partial(_tensor_scatter, None))
+tf_op("TensorScatterAdd", "ScatterNdNonAliasingAdd")(functools.partial(_tensor_scatter, "add"))
+tf_op("TensorScatterMax")(functools.partial(_tensor_scatter, "max"))
+tf_op("TensorScatterMin")(functools.partial(_tensor_scatter, "min"))
+
+
+@tf_op("TensorScatterSub")
+def scatter_subtract(
+    b: Builder, x: Value, indices: Value, updates: Value, *, bad_indices_policy: str
+) -> Value:
+    return scatter(
+        b, x, indices, 0 - updates if updates.dtype.kind == "u" else -updates, "add", bad_indices_policy
+    )
+
+
+@tf_op("TensorStridedSliceUpdate")
+def update_slice(
+    b: Builder, x: Value, begin: Value, end: Value, strides: Value, update: Value, **attrs: int
+) -> Value:
+    masks = {name: mask for name, mask in attrs.items() if name.endswith("_mask")}
+    places = strided_slice(b, places_like(b, x), begin, end, strides, **masks)
+    flat = (b.reshape(value, [-1]) for value in (x, places, b.expand(update, b.shape(places))))
+    return b.reshape(b.op("ScatterElements", *flat), b.shape(x))
+
+
+@tf_op("InvertPermutation")
+def invert_permutation(b: Builder, order: Value) -> Value:
+    return inverse_permutation(b, order)
+
+
+@tf_op("DynamicPartition")
+def partition(b: Builder, x: Value, labels: Value, *, num_partitions: int) -> list[Value]:
+    rows, labels = merge_leading(b, x, labels.rank), b.reshape(labels, [-1])
+    return [b.op("Compress", rows, b.op("Equal", labels, i), axis=0) for i in range(num_partitions)]
+
+
+@tf_op("DynamicStitch", "ParallelDynamicStitch")
+def stitch(b: Builder, indices: list[Value], parts: list[Value]) -> Value:
+    rows = b.vector([b.reshape(index, [-1]) for index in indices])
+    updates = b.concat([merge_leading(b, part, index.rank) for index, part in zip(indices, parts)], 0)
+    base = b.expand(zero_of(b, updates.dtype), [largest(b, rows, -1) + 1, trailing_dims(b, updates, 1)])
+    if rows.is_const and base.known_shape and len(set(rows.ints())) == base.shape[0]:
+        last_writers = {row: i for i, row in enumerate(rows.ints())}
+        return b.gather(updates, b.vector([last_writers[row] for row in sorted(last_writers)]))
+    return scatter_rows(b, base, rows, updates)
+
+
+@tf_op("ListDiff")
+def list_difference(b: Builder, x: Value, y: Value) -> list[Value]:
+    if x.dtype.kind == "f":  # NaN equals nothing, and cannot be sorted
+        matches = b.cast(b.op("Equal", b.unsqueeze(x, [1]), y), INT64)
+        is_in_y = b.reduce("Sum", matches, [1]) > 0
+    else:
+        values, codes = distinct(b, b.concat([x, y], 0))
+        count = b.dim(x, 0)
+        in_y = flags_at(b, b.slice(codes, [count], b.shape(codes)), b.dim(values, 0))
+        is_in_y = b.gather(in_y, b.slice(codes, [0], [count]))
+    kept = where_true(b, ~is_in_y)
+    return [b.gather(x, kept), kept]

@@ -1,0 +1,178 @@
+"""Slices and reversals."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from flow2onnx.builder import Builder
+from flow2onnx.builder.builder import END
+from flow2onnx.builder.canonical_forms import normalize_axis
+from flow2onnx.builder.shape_rules import FAR
+from flow2onnx.builder.shape_values import elements
+from flow2onnx.errors import ModelError
+from flow2onnx.handlers.tensorflow.arrays.concat_split import join
+from flow2onnx.handlers.tensorflow.arrays.indices import fixed_length, is_at_least, known, scalars
+from flow2onnx.ir import Value
+from flow2onnx.translate.registry import tf_op
+
+
+class _Span(NamedTuple):
+    start: int | Value
+    end: int | Value
+    step: int | Value = 1
+
+
+@dataclass
+class _Subscript:
+    """What stands between the brackets of `x[...]`. Axes after an ellipsis may count from the end."""
+
+    spans: dict[int, _Span] = field(default_factory=dict)
+    picks: dict[int, Value] = field(default_factory=dict)
+    new_axes: list[int] = field(default_factory=list)  # of the result
+
+
+@tf_op("StridedSlice")
+def strided_slice(
+    b: Builder,
+    x: Value,
+    begin: Value,
+    end: Value,
+    strides: Value,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> Value:
+    count = fixed_length("the slice's bounds", begin, end, strides)
+    starts, ends, steps = (scalars(b, vector, count) for vector in (begin, end, strides))
+    if ellipsis_mask.bit_count() > 1:
+        raise ModelError("a slice can have one ellipsis at most")
+    subscript = _Subscript()
+    axis = result_axis = 0
+    for i in range(count):
+        if ellipsis_mask >> i & 1:
+            later = range(i + 1, count)
+            axis = -sum(not new_axis_mask >> j & 1 for j in later)
+            axis += len(x.known_shape or ())
+            result_axis = -sum(new_axis_mask >> j & 1 or not shrink_axis_mask >> j & 1 for j in later)
+        elif new_axis_mask >> i & 1:
+            subscript.new_axes.append(result_axis)
+            result_axis += 1
+        elif shrink_axis_mask >> i & 1:
+            subscript.picks[axis] = starts[i]
+            axis += 1
+        else:
+            start, stop = None if begin_mask >> i & 1 else starts[i], None if end_mask >> i & 1 else ends[i]
+            if span := _span(b, x, axis, start, stop, steps[i]):
+                subscript.spans[axis] = span
+            axis, result_axis = axis + 1, result_axis + 1
+    return b.unsqueeze(_select(b, x, subscript), subscript.new_axes)
+
+
+def _span(
+    b: Builder, x: Value, axis: int, start: Value | None, end: Value | None, step: Value
+) -> _Span | None:
+    """ONNX's bounds for Python's `start:end:step`. None if that is the whole axis."""
+    if known(step) == 0:
+        raise ModelError("a slice's stride cannot be 0")
+    is_forward = b.const(True) if is_at_least(step, 0) else step > 0
+    first = b.where(is_forward, 0, -1) if start is None else start
+    last = b.where(is_forward, END, -END) if end is None else end
+    if not is_at_least(step, 0):
+        if end is not None and (known(end) is None or is_at_least(end, FAR)):
+            # onnxruntime takes the largest integers for "to the end" in either direction.
+            last = b.where(is_forward, end, b.op("Min", end, FAR - 1))
+        if start is not None and not is_at_least(start, -1):
+            # Going backward from before the first element, ONNX would still take that element.
+            last = b.where((start < -b.dim(x, axis)) & ~is_forward, 0, last)
+    size = x.known_shape[axis] if x.known_shape and axis < x.rank else END
+    if known(first) == 0 and known(step) == 1 and known(last) in (END, size):
+        return None
+    return _Span(first, last, step)
+
+
+def _select(b: Builder, x: Value, subscript: _Subscript) -> Value:
+    picks = subscript.picks
+    if len(picks) > 1 and all(index.is_const for index in picks.values()):
+        singles = {axis: _Span(index, index.item() + 1 or END) for axis, index in picks.items()}
+        return b.squeeze(_slice(b, x, subscript.spans | singles), list(picks))
+    x = _slice(b, x, subscript.spans)
+    for axis in sorted(picks, key=abs, reverse=True):
+        x = b.gather(x, picks[axis], axis)
+    return x
+
+
+def _slice(b: Builder, x: Value, spans: dict[int, _Span]) -> Value:
+    if not spans:
+        return x
+    starts, ends, steps = zip(*(spans[axis] for axis in sorted(spans)))
+    strides = b.vector(steps)
+    return b.slice(x, starts, ends, sorted(spans), None if set(elements(strides) or ()) == {1} else strides)
+
+
+@tf_op("Slice")
+def slice_by_size(b: Builder, x: Value, begin: Value, size: Value) -> Value:
+    sizes = elements(size)
+    if sizes is None or all(dim is None for dim in [*sizes, *(elements(begin) or ())]):
+        begin, size = b.vector(begin), b.vector(size)
+        return b.slice(x, begin, b.where(size < 0, END, begin + size))
+    spans, shape = {}, list(x.known_shape or [None] * len(sizes))
+    for axis, (start, length) in enumerate(zip(scalars(b, begin, len(sizes)), scalars(b, size, len(sizes)))):
+        whole, first = shape[axis], known(start)
+        if first == 0 and known(length) is not None and known(length) in (-1, whole):
+            continue
+        end = length if first == 0 else start + length
+        if is_at_least(length, 0):
+            spans[axis], shape[axis] = _Span(start, end), known(length)
+        else:
+            spans[axis] = _Span(start, END if known(length) == -1 else b.where(length < 0, END, end))
+            is_certain = known(length) == -1 and whole is not None and first is not None
+            shape[axis] = whole - first if is_certain else None  # type: ignore[operator]
+    # Where ONNX would cut a slice short, TensorFlow fails.
+    return b.assume(_slice(b, x, spans), shape)
+
+
+def _clamped(b: Builder, starts: Value, x: Value, sizes: list[Value]) -> list[Value]:
+    """XLA moves a window that sticks out back into the tensor."""
+    rooms = [dim - size for dim, size in zip(b.dims(x), sizes)]
+    return [
+        b.const(0) if known(room) == 0 else b.op("Min", b.op("Max", start, 0), room)
+        for start, room in zip(scalars(b, starts, x.rank), rooms)
+    ]
+
+
+@tf_op("XlaDynamicSlice")
+def window(b: Builder, x: Value, starts: Value, sizes: Value) -> Value:
+    return slice_by_size(b, x, b.vector(_clamped(b, starts, x, scalars(b, sizes, x.rank))), sizes)
+
+
+@tf_op("XlaDynamicUpdateSlice")
+def update_window(b: Builder, x: Value, update: Value, starts: Value) -> Value:
+    """On each axis in turn, the update gets what lies before and after it."""
+    sizes, shape = b.dims(update), x.shape
+    firsts = _clamped(b, starts, x, sizes)
+    spans = {i: _Span(firsts[i], firsts[i] + sizes[i]) for i in range(x.rank) if update.shape[i] != shape[i]}
+    while spans:
+        axis, span = spans.popitem()
+        before, after = (
+            _slice(b, x, spans | {axis: side}) for side in (_Span(0, span.start), _Span(span.end, END))
+        )
+        update = join(b, [before, update, after], axis)
+    return b.assume(update, shape)
+
+
+@tf_op("ReverseV2")
+def reverse(b: Builder, x: Value, axes: Value) -> Value:
+    if axes.is_const:
+        rank = len(x.known_shape or ())
+        chosen = [normalize_axis(axis, rank) if rank else axis for axis in axes.ints()]
+        return _slice(b, x, dict.fromkeys(chosen, _Span(-1, -END, -1)))
+    axes = b.vector(axes)
+    minus_ones = b.expand(-1, b.shape(axes))
+    return b.op("Slice", x, minus_ones, minus_ones * END, axes, minus_ones)
+
+
+@tf_op("Reverse")
+def reverse_by_flags(b: Builder, x: Value, flags: Value) -> Value:
+    return reverse(b, x, b.const(flags.array("the choice of axes").nonzero()[0]))

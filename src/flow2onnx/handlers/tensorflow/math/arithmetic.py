@@ -1,0 +1,151 @@
+"""Element-wise arithmetic and rounding."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from flow2onnx.builder import Builder
+from flow2onnx.handlers.tensorflow.math.common import (
+    any_of,
+    broadcast,
+    equal,
+    filled_like,
+    register_as_one_op,
+)
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import STRING, is_float
+from flow2onnx.translate.registry import tf_op
+
+_Number = TypeVar("_Number")
+
+register_as_one_op({name: name for name in ("Abs", "Mul", "Neg", "Sign", "Sub")})
+register_as_one_op({"Div": "Div", "Maximum": "Max", "Minimum": "Min", "RealDiv": "Div"})
+
+
+@tf_op("Add", "AddV2")
+def add(b: Builder, x: Value, y: Value) -> Value:
+    return b.op("StringConcat" if x.dtype == STRING else "Add", x, y)
+
+
+@tf_op("AddN")
+def add_n(b: Builder, xs: list[Value]) -> Value:
+    return functools.reduce(operator.add, xs)
+
+
+@tf_op("AccumulateNV2")
+def accumulate(b: Builder, xs: list[Value], *, shape: object) -> Value:
+    return add_n(b, xs)
+
+
+@tf_op("Square")
+def square(b: Builder, x: Value) -> Value:
+    return x * x
+
+
+@tf_op("SquaredDifference")
+def squared_difference(b: Builder, x: Value, y: Value) -> Value:
+    return square(b, x - y)
+
+
+@tf_op("Reciprocal", "Inv")
+def reciprocal(b: Builder, x: Value) -> Value:
+    return b.op("Reciprocal", x) if is_float(x.dtype) else 1 / x
+
+
+@tf_op("Rsqrt")
+def rsqrt(b: Builder, x: Value) -> Value:
+    return b.op("Reciprocal", b.op("Sqrt", x))
+
+
+@tf_op("Pow")
+def power(b: Builder, x: Value, y: Value) -> Value:
+    """Integers are squared and multiplied: onnxruntime would round them through float64."""
+    if is_float(x.dtype):
+        return b.op("Pow", x, y)
+    if x.is_const and y.is_const and (y.array() >= 0).all():
+        return b.const(np.power(x.array(), y.array()))
+    if y.is_const and y.rank == 0 and y.item() >= 0:
+        return whole_power(x, y.item(), operator.mul) if y.item() else filled_like(b, x, 1)
+
+    def step(_: Value, result: Value, base: Value, rest: Value) -> list[Value]:
+        result, rest = b.where(equal(b, rest % 2, 1), result * base, result), rest / 2
+        return [any_of(b, rest > 0), result, base * base, rest]
+
+    x, y = broadcast(b, x, y)
+    return b.loop(step, [filled_like(b, x, 1), x, y])[0]
+
+
+def whole_power(x: _Number, exponent: int, multiply: Callable[[_Number, _Number], _Number]) -> _Number:
+    """`exponent` is at least 1."""
+    result = x
+    for bit in f"{exponent:b}"[1:]:
+        result = multiply(result, result)
+        result = multiply(result, x) if bit == "1" else result
+    return result
+
+
+@tf_op("ClipByValue")
+def clip(b: Builder, x: Value, low: Value, high: Value) -> Value:
+    are_fixed = all(bound.is_const and bound.rank == 0 for bound in (low, high))
+    if is_float(x.dtype) and are_fixed and low.item() <= high.item():
+        return b.op("Clip", x, low, high)
+    return b.op("Max", b.op("Min", x, high), low)
+
+
+@tf_op("FloorDiv")
+def floor_divide(b: Builder, x: Value, y: Value) -> Value:
+    return b.op("Floor", x / y) if is_float(x.dtype) else x // y
+
+
+@tf_op("FloorMod")
+def floor_modulo(b: Builder, x: Value, y: Value) -> Value:
+    if not is_float(x.dtype):
+        return x % y
+    rest = truncating_modulo(b, x, y)
+    return b.where(rest * b.op("Sign", y) < 0, rest + y, rest)
+
+
+@tf_op("TruncateDiv")
+def truncating_divide(b: Builder, x: Value, y: Value) -> Value:
+    quotient = x / y
+    if not is_float(x.dtype):
+        return quotient
+    return b.where(quotient < 0, b.op("Ceil", quotient), b.op("Floor", quotient))
+
+
+@tf_op("Mod", "TruncateMod")
+def truncating_modulo(b: Builder, x: Value, y: Value) -> Value:
+    return b.op("Mod", x, y, fmod=1) if is_float(x.dtype) else x - x / y * y
+
+
+def unless_zero(b: Builder, x: Value, result: Value) -> Value:
+    """`result`, but 0 where `x` is."""
+    if x.is_const and np.all(x.array() != 0):
+        return result
+    return b.where(equal(b, x, 0), 0, result)
+
+
+@tf_op("DivNoNan")
+def divide_no_nan(b: Builder, x: Value, y: Value) -> Value:
+    return unless_zero(b, y, x / y)
+
+
+@tf_op("MulNoNan")
+def multiply_no_nan(b: Builder, x: Value, y: Value) -> Value:
+    return unless_zero(b, y, x * y)
+
+
+@tf_op("Xdivy")
+def x_divided_by_y(b: Builder, x: Value, y: Value) -> Value:
+    return unless_zero(b, x, x / y)
+
+
+def _rounded(op: str, b: Builder, x: Value) -> Value:
+    return b.op(op, x) if is_float(x.dtype) else x
+
+
+for _name, _op in {"Ceil": "Ceil", "Floor": "Floor", "Rint": "Round", "Round": "Round"}.items():
+    tf_op(_name)(functools.partial(_rounded, _op))

@@ -1,0 +1,80 @@
+"""Casts, comparisons, logic and selection."""
+
+import numpy as np
+
+from flow2onnx.builder import Builder
+from flow2onnx.builder.shape_rules import broadcast_shapes
+from flow2onnx.errors import ShapeError, UnsupportedError
+from flow2onnx.handlers.tensorflow.math.bits import is_negative
+from flow2onnx.handlers.tensorflow.math.common import register_as_one_op
+from flow2onnx.handlers.tensorflow.math.complex_values import as_complex
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import DType
+from flow2onnx.translate.registry import tf_op
+from flow2onnx.translate.values import Item
+
+register_as_one_op(
+    {
+        "Greater": "Greater",
+        "GreaterEqual": "GreaterOrEqual",
+        "IsInf": "IsInf",
+        "IsNan": "IsNaN",
+        "LessEqual": "LessOrEqual",
+        "LogicalAnd": "And",
+        "LogicalNot": "Not",
+        "LogicalOr": "Or",
+        "SelectV2": "Where",
+    }
+)
+
+
+@tf_op("Cast")
+def cast(b: Builder, x: Value, *, DstT: DType) -> Item:
+    if DstT.kind == "c":
+        return as_complex(b, b.cast(x, np.finfo(DstT).dtype))
+    if DstT.names:
+        raise UnsupportedError("a cast to a quantized or opaque type is not supported")
+    return b.cast(x, DstT)
+
+
+@tf_op("Equal")
+def equal(b: Builder, x: Value, y: Value, *, incompatible_shape_error: bool = True) -> Value:
+    """Python's `==` gives one False for shapes that do not fit. At run time, ONNX fails on them."""
+    if not incompatible_shape_error and x.known_shape is not None and y.known_shape is not None:
+        try:
+            broadcast_shapes(x.shape, y.shape)
+        except ShapeError:
+            return b.const(False)
+    return b.op("Equal", x, y)
+
+
+@tf_op("Less")
+def less(b: Builder, x: Value, y: Value) -> Value:
+    return is_negative(b, x) if x.dtype.kind == "i" and y is b.const(0, x.dtype) else x < y
+
+
+@tf_op("NotEqual")
+def not_equal(b: Builder, x: Value, y: Value, *, incompatible_shape_error: bool = True) -> Value:
+    return ~equal(b, x, y, incompatible_shape_error=incompatible_shape_error)
+
+
+@tf_op("ApproximateEqual")
+def approximately_equal(b: Builder, x: Value, y: Value, *, tolerance: float) -> Value:
+    return b.op("Abs", x - y) <= tolerance
+
+
+@tf_op("IsFinite")
+def is_finite(b: Builder, x: Value) -> Value:
+    return b.op("Abs", x) < np.inf
+
+
+@tf_op("Select")
+def select(b: Builder, condition: Value, x: Value, y: Value) -> Value:
+    """A vector chooses whole rows."""
+    like = y if x.known_shape is None else x
+    if condition.known_shape is None or (like.known_shape is None and condition.rank == 1):
+        missing = b.op("Size", b.shape(like)) - b.op("Size", b.shape(condition))
+        condition = b.reshape(condition, [b.shape(condition), b.expand(1, [missing])])
+    elif condition.rank == 1:
+        condition = b.unsqueeze(condition, range(1, like.rank))
+    return b.where(condition, x, y)

@@ -1,0 +1,43 @@
+"""Matrix products."""
+
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import FLOAT32, DType, is_float
+from flow2onnx.translate.registry import tf_op
+
+
+def transposed(b: Builder, x: Value) -> Value:
+    """Swap the last two axes."""
+    return b.move_axis(x, -1, -2)
+
+
+@tf_op("MatMul")
+def matmul(b: Builder, x: Value, y: Value, *, transpose_a: bool, transpose_b: bool) -> Value:
+    if is_float(x.dtype):
+        return b.op("Gemm", x, y, transA=transpose_a or None, transB=transpose_b or None)
+    x, y = (b.transpose(v, [1, 0]) if swaps else v for v, swaps in ((x, transpose_a), (y, transpose_b)))
+    return x @ y
+
+
+@tf_op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def batch_matmul(
+    b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool, Tout: DType | None = None
+) -> Value:
+    if Tout is not None:
+        x, y = b.cast(x, Tout), b.cast(y, Tout)
+    if is_float(x.dtype) and all(v.known_shape is not None and v.rank == 2 for v in (x, y)):
+        return matmul(b, x, y, transpose_a=adj_x, transpose_b=adj_y)
+    return (transposed(b, x) if adj_x else x) @ (transposed(b, y) if adj_y else y)
+
+
+@tf_op("SparseMatMul")
+def matmul_of_mostly_zeros(
+    b: Builder, x: Value, y: Value, *, transpose_a: bool, transpose_b: bool, **_: object
+) -> Value:
+    return matmul(b, b.cast(x, FLOAT32), b.cast(y, FLOAT32), transpose_a=transpose_a, transpose_b=transpose_b)
+
+
+@tf_op("Cross")
+def cross(b: Builder, x: Value, y: Value) -> Value:
+    after, before = [1, 2, 0], [2, 0, 1]
+    return b.gather(x, after, -1) * b.gather(y, before, -1) - b.gather(x, before, -1) * b.gather(y, after, -1)

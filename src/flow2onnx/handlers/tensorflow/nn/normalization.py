@@ -1,0 +1,75 @@
+"""Biases, batch normalization and local response normalization."""
+
+from flow2onnx.builder import Builder
+from flow2onnx.handlers.tensorflow.nn.windows import Layout
+from flow2onnx.ir import Value
+from flow2onnx.translate.registry import tf_op
+
+
+@tf_op("BiasAdd", "BiasAddV1")
+def bias_add(b: Builder, x: Value, bias: Value, *, data_format: str = "NHWC") -> Value:
+    return x + (bias if data_format == "NHWC" else Layout(data_format, x.rank).per_channel(bias))
+
+
+@tf_op("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+def batch_norm(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    offset: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float,
+    exponential_avg_factor: float,
+    data_format: str,
+    is_training: bool,
+) -> list[Value]:
+    """The result, the running statistics, and three outputs that only the gradient op asks for."""
+    layout = Layout(data_format, len(data_format))
+    wide = b.cast(x, scale.dtype)
+    if not is_training:
+        factor = scale / b.op("Sqrt", variance + epsilon)
+        y = wide * layout.per_channel(factor) + layout.per_channel(offset - mean * factor)
+        return [b.cast(y, x.dtype), mean, variance, mean, variance, mean]
+
+    axes = [0, *layout.spatial_axes]
+    centre = b.reduce("Mean", wide, axes, keepdims=True)
+    centred = wide - centre
+    spread = b.reduce("Mean", centred * centred, axes, keepdims=True)
+    y = centred / b.op("Sqrt", spread + epsilon) * layout.per_channel(scale) + layout.per_channel(offset)
+    batch_mean, batch_variance = b.squeeze(centre, axes), b.squeeze(spread, axes)
+    count = b.cast(b.reduce("Prod", b.vector(b.dims(x, axes))), scale.dtype)
+    statistics = [batch_mean, batch_variance * (count / b.op("Max", count - 1, 1))]
+    if (share := exponential_avg_factor) != 1:
+        statistics = [old * (1 - share) + new * share for old, new in zip((mean, variance), statistics)]
+    return [b.cast(y, x.dtype), *statistics, batch_mean, batch_variance, batch_mean]
+
+
+@tf_op("BatchNormWithGlobalNormalization")
+def global_batch_norm(
+    b: Builder,
+    x: Value,
+    mean: Value,
+    variance: Value,
+    offset: Value,
+    scale: Value,
+    *,
+    variance_epsilon: float,
+    scale_after_normalization: bool,
+) -> Value:
+    factor = (scale if scale_after_normalization else 1) / b.op("Sqrt", variance + variance_epsilon)
+    return x * factor + (offset - mean * factor)
+
+
+@tf_op("LRN")
+def local_response_norm(
+    b: Builder, x: Value, *, depth_radius: int, bias: float, alpha: float, beta: float
+) -> Value:
+    layout, size = Layout("NHWC", 4), 2 * depth_radius + 1
+    if alpha > 0 and beta > 0:  # all that onnxruntime accepts
+        y = b.op("LRN", layout.to_onnx(x), size=size, bias=bias, alpha=alpha * size, beta=beta)
+        return layout.from_onnx(y)
+    squares = b.pad(x * x, [0, 0, 0, depth_radius], [0, 0, 0, depth_radius])
+    means = b.op("AveragePool", squares, kernel_shape=[1, size], strides=[1, 1])
+    return x * b.op("Pow", means * (alpha * size) + bias, b.const(-beta, x.dtype))

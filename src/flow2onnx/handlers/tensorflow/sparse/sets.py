@@ -1,0 +1,71 @@
+"""Sets that lie along the last axis of a dense or sparse tensor. A result is sparse, and each set sorted."""
+
+from typing import NamedTuple
+
+from flow2onnx.builder import Builder
+from flow2onnx.builder.builder import END
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.handlers.tensorflow.arrays.indices import (
+    distinct,
+    flags_at,
+    largest,
+    ravel,
+    unravel,
+    where_true,
+)
+from flow2onnx.handlers.tensorflow.sparse.rows import columns_from_rows, lengths_from_rows, pairs
+from flow2onnx.ir import Value
+from flow2onnx.translate.registry import tf_op
+
+
+class _Sets(NamedTuple):
+    members: Value
+    owners: Value  # the number of each member's set
+    shape: Value  # of the tensor of sets
+
+
+def _dense(b: Builder, x: Value) -> _Sets:
+    owners = b.range(b.op("Size", x)) / b.op("Max", b.dim(x, -1), 1)
+    return _Sets(b.reshape(x, [-1]), owners, b.slice(b.shape(x), [0], [-1]))
+
+
+def _sparse(b: Builder, indices: Value, values: Value, shape: Value) -> _Sets:
+    shape = b.slice(shape, [0], [-1])
+    return _Sets(values, ravel(b, b.slice(indices, [0], [-1], [1]), shape), shape)
+
+
+def _combine(b: Builder, left: _Sets, right: _Sets, operation: str) -> tuple[_Sets, Value]:
+    """The resulting sets, and the size of each."""
+    values, codes = distinct(b, b.concat([left.members, right.members], 0))
+    base = b.op("Max", b.dim(values, 0), 1)
+    keys, places = distinct(b, b.concat([left.owners, right.owners], 0) * base + codes)
+    count = b.dim(left.members, 0)
+    in_left, in_right = (
+        flags_at(b, b.slice(places, [start], [end]), b.dim(keys, 0))
+        for start, end in ((b.const(0), count), (count, b.const(END)))
+    )
+    choices = {"a-b": ~in_right, "b-a": ~in_left, "intersection": in_left & in_right}
+    if operation in choices:
+        keys = b.gather(keys, where_true(b, choices[operation]))
+    elif operation != "union":
+        raise UnsupportedError(f"the operation {operation!r} is not supported")
+    result = _Sets(b.gather(values, keys % base), keys / base, left.shape)
+    return result, lengths_from_rows(b, result.owners, b.reduce("Prod", left.shape))
+
+
+def _as_sparse(b: Builder, sets: _Sets, sizes: Value) -> list[Value]:
+    indices = pairs(b, unravel(b, sets.owners, sets.shape), columns_from_rows(b, sets.owners, sizes))
+    return [indices, sets.members, b.vector([sets.shape, largest(b, sizes)])]
+
+
+@tf_op("DenseToDenseSetOperation", "DenseToSparseSetOperation", "SparseToSparseSetOperation")
+def set_operation(b: Builder, *inputs: Value, set_operation: str, validate_indices: bool) -> list[Value]:
+    left = _sparse(b, *inputs[:3]) if len(inputs) == 6 else _dense(b, inputs[0])
+    right = _dense(b, inputs[1]) if len(inputs) == 2 else _sparse(b, *inputs[-3:])
+    return _as_sparse(b, *_combine(b, left, right, set_operation.lower()))
+
+
+@tf_op("SetSize")
+def set_size(b: Builder, indices: Value, values: Value, shape: Value, *, validate_indices: bool) -> Value:
+    sets = _sparse(b, indices, values, shape)
+    return b.reshape(_combine(b, sets, sets, "union")[1], sets.shape)

@@ -1,0 +1,64 @@
+"""Cutting strings into pieces and joining them again, as lists in which each piece knows its string."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from flow2onnx.builder import Builder
+from flow2onnx.handlers.tensorflow.arrays.indices import largest, where_true
+from flow2onnx.handlers.tensorflow.sparse.rows import cells, lengths_from_rows, splits_from_lengths
+from flow2onnx.ir import Value
+
+STRING_OPSET = 20  # the first with StringSplit, StringConcat and RegexFullMatch
+WHITESPACE = " \t\n\v\f\r"
+
+
+class Pieces(NamedTuple):
+    texts: Value
+    owners: Value  # the number of the string that each comes from; these never fall
+
+
+def cut(b: Builder, strings: Value, delimiters: Iterable[str], most_cuts: int | None = None) -> Pieces:
+    """Cut a vector of strings at each of the delimiters. Each gives one piece more than it has cuts."""
+    texts, owners = strings, b.range(b.dim(strings, 0))
+    for delimiter in delimiters:
+        # An empty string gives no piece. Beside one that does, it gets a padding cell to stand for it.
+        padded = b.concat([texts, b.const(["."])], 0)
+        table, counts = b.ops("StringSplit", 2, padded, delimiter=delimiter, maxsplit=most_cuts)
+        rows, columns = cells(b, b.op("Max", b.slice(counts, [0], [-1]), 1))
+        texts, owners = (
+            b.gather(b.reshape(table, [-1]), rows * b.dim(table, 1) + columns),
+            b.gather(owners, rows),
+        )
+    return Pieces(texts, owners)
+
+
+def only(b: Builder, pieces: Pieces, is_kept: Value) -> Pieces:
+    kept = where_true(b, is_kept)
+    return Pieces(b.gather(pieces.texts, kept), b.gather(pieces.owners, kept))
+
+
+def without_empty(b: Builder, pieces: Pieces) -> Pieces:
+    return only(b, pieces, ~b.op("Equal", pieces.texts, ""))
+
+
+def append(b: Builder, text: Value, separator: str, more: Value) -> Value:
+    return b.op("StringConcat", b.op("StringConcat", text, separator) if separator else text, more)
+
+
+def join(b: Builder, pieces: Pieces, count: Value, separator: str, *, may_lead: bool = True) -> Value:
+    """A vector of `count` strings, each made of its pieces. `may_lead` lets one start with a separator."""
+    lengths = lengths_from_rows(b, pieces.owners, count)
+    starts = b.slice(splits_from_lengths(b, lengths), [0], b.shape(lengths))
+    texts = b.concat([pieces.texts, b.const([""])], 0)
+
+    def column(i: Value) -> Value:
+        return b.gather(texts, b.where(i < lengths, starts + i, -1))
+
+    def add_column(i: Value, joined: Value) -> list[Value | None]:
+        longer = append(b, joined, separator, column(i + 1))
+        if not may_lead:
+            longer = b.where(b.op("Equal", joined, ""), column(i + 1), longer)
+        return [None, b.where(i + 1 < lengths, longer, joined)]
+
+    (joined,) = b.loop(add_column, [column(b.const(0))], count=largest(b, lengths, 1) - 1)
+    return b.assume(joined, lengths.shape)

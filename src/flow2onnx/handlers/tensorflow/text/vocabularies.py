@@ -1,0 +1,41 @@
+"""Reading a table's keys and values from a text file, by TensorFlow's rules."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from flow2onnx.errors import ModelError
+from flow2onnx.files import damaged
+from flow2onnx.ir.dtypes import STRING, Array, DType
+
+_WHOLE_LINE, _LINE_NUMBER = -2, -1
+
+
+def read_vocabulary(
+    path: Path, columns: Sequence[tuple[int, DType]], size: int, delimiter: str, offset: int
+) -> list[Array]:
+    """One array for each of `columns`. The model's reader has already checked where `path` leads."""
+    try:
+        text = path.read_bytes().decode(errors="surrogateescape")
+    except OSError as error:
+        raise ModelError(f"cannot read the vocabulary {path}: {error.strerror}") from error
+    lines = text.replace("\r", "").removesuffix("\n").split("\n") if text else []
+    lines = lines if size < 0 else lines[:size]
+    if len(lines) < size:
+        raise damaged(path, f"it has {len(lines)} lines, and the model expects {size}")
+    if "" in lines:
+        raise damaged(path, f"line {lines.index('') + 1} is empty")
+    try:
+        return [_column(lines, index, dtype, delimiter, offset) for index, dtype in columns]
+    except (IndexError, ValueError, OverflowError) as error:
+        raise damaged(path, f"a line lacks the columns that the model expects ({error})") from error
+
+
+def _column(lines: list[str], index: int, dtype: DType, delimiter: str, offset: int) -> Array:
+    if index == _LINE_NUMBER:
+        return np.arange(offset, offset + len(lines), dtype=dtype)
+    texts = lines if index == _WHOLE_LINE else [line.split(delimiter)[index] for line in lines]
+    return np.array(
+        texts if dtype == STRING else list(map(float if dtype.kind == "f" else int, texts)), dtype
+    )

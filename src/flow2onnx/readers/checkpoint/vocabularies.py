@@ -1,0 +1,71 @@
+"""The text files that a model fills its lookup tables from. They must lie in the model's own folder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.files import path_inside, read_head
+from flow2onnx.readers.checkpoint.dataflow import CALLS, Scope
+from flow2onnx.readers.reachability import called_functions
+from flow2onnx.readers.source import SourceModel, SourceNode
+
+_READERS = ("InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
+
+
+def path_tensor(path: Path) -> np.ndarray:
+    return np.array(str(path), object)
+
+
+def confine_vocabularies(model: SourceModel) -> SourceModel:
+    """`model` with the full path of each vocabulary file, after checking where it leads."""
+    main_file = model.provenance.files[0] if model.provenance.files else None
+    nodes = dict(model.nodes)
+    bodies = {name: dict(function.nodes) for name, function in model.functions.items()}
+    everything = [node for graph in (nodes, *bodies.values()) for node in graph.values()]
+    if main_file is None or all(node.op not in _READERS for node in everything):
+        return model  # a model in memory is the caller's own code, and may name any file
+    _refuse_readers_in_control_flow(model, everything)
+
+    functions = {name: replace(function, nodes=bodies[name]) for name, function in model.functions.items()}
+    files = list(model.provenance.files)
+    fed = {source.ref: source.ref for source in model.inputs}
+    main = Scope(nodes, functions, arguments=fed)
+    roots = [name for name, node in nodes.items() if node.op in CALLS + _READERS]
+    calls = [(s, n) for s, n in main.executed(roots) if n.op in _READERS]
+    for scope, node in calls:
+        origin = scope.origin(node, 1)
+        name = origin.constant
+        if name is None or name.size != 1 or not isinstance(name.item(), str):
+            raise _computed_name(node.name)
+        path = path_inside(main_file, name.item())
+        read_head(path, "the vocabulary")
+        graph = origin.scope.nodes
+        assert isinstance(graph, dict)
+        graph[origin.node.name] = replace(
+            origin.node, attrs={**origin.node.attrs, "value": path_tensor(path)}
+        )
+        files.append(path)
+    provenance = replace(model.provenance, files=list(dict.fromkeys(files)))
+    return replace(model, nodes=nodes, functions=functions, provenance=provenance)
+
+
+def _refuse_readers_in_control_flow(model: SourceModel, nodes: list[SourceNode]) -> None:
+    """We follow a file's name through plain calls, but not into a branch or a loop."""
+    pending = list(called_functions(node for node in nodes if node.op not in CALLS))
+    seen = set()
+    while pending:
+        name = pending.pop()
+        if name not in seen:
+            seen.add(name)
+            body = model.functions[name].nodes.values()
+            pending += called_functions(body)
+            if reader := next((node for node in body if node.op in _READERS), None):
+                raise _computed_name(reader.name)
+
+
+def _computed_name(node: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"node {node!r} chooses its vocabulary file at run time: export the file as an asset of the model"
+    )

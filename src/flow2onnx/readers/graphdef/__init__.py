@@ -1,0 +1,1 @@
+"""GraphDefs: TensorFlow's protobuf schema, its nodes and tensors, and frozen graphs on disk."""

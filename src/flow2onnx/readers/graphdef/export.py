@@ -1,0 +1,170 @@
+"""A source model as a frozen GraphDef that TensorFlow can run."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from flow2onnx.errors import ModelError, UnsupportedError
+from flow2onnx.readers.checkpoint.frozen_variables import frozen
+from flow2onnx.readers.graphdef import schema
+from flow2onnx.readers.graphdef.nodes import SCALARS_SINCE
+from flow2onnx.readers.graphdef.schema import Message
+from flow2onnx.readers.graphdef.values import dtype_number
+from flow2onnx.readers.reachability import placeholder, pruned, reachable
+from flow2onnx.readers.signatures import signature_of
+from flow2onnx.readers.source import FunctionRef, Ref, SourceFunction, SourceModel, SourceNode, SourceShape
+
+_MAX_BYTES = 2**31 - 2**24
+
+
+def to_graph_def(model: SourceModel) -> bytes:
+    """The graph keeps its nodes' names: feed `str(input.ref)`, and fetch `str(ref)` of any tensor.
+
+    Nothing has to run first, as whatever uses a lookup table waits for the table's initializers.
+    """
+    model = pruned(frozen(model))
+    graphs = [model.nodes, *(function.nodes for function in model.functions.values())]
+    values = (node.attrs.get("value") for graph in graphs for node in graph.values())
+    if sum(value.nbytes for value in values if isinstance(value, np.ndarray)) > _MAX_BYTES:
+        raise UnsupportedError("the weights exceed the 2 GB that a GraphDef can hold")
+
+    graph_def = schema.new("GraphDef")
+    graph_def.versions.producer = model.provenance.options.get("graph_version", SCALARS_SINCE)
+    for node in _runnable_nodes(model):
+        _encode_node(node, graph_def.node.add(), lambda ref: str(ref) if ref.output else ref.node)
+    for name, function in model.functions.items():
+        _encode_function(name, function, graph_def.library.function.add())
+    data: bytes = graph_def.SerializeToString()
+    return data
+
+
+def _runnable_nodes(model: SourceModel) -> Iterable[SourceNode]:
+    nodes = dict(model.nodes)
+    set_up = reachable(nodes, model.initializers, {source.ref for source in model.inputs})
+    for name, node in model.nodes.items():
+        if name not in set_up and any(ref.node in set_up for ref in node.inputs):
+            nodes[name] = replace(node, controls=[*node.controls, *model.initializers])
+
+    stand_ins: dict[str, dict[int, SourceNode]] = {}
+    for source in model.inputs:
+        name, output = source.ref
+        if name not in nodes or nodes[name].op.startswith("Placeholder"):
+            stand_ins.setdefault(name, {})[output] = placeholder(source)
+    for name, fed in stand_ins.items():
+        if list(fed) == [0]:
+            nodes[name] = fed[0]
+            continue
+        # A later output of a node is fed, so the node must still have that many.
+        inputs = [replace(fed.get(n, fed[max(fed)]), name=f"{name}/input_{n}") for n in range(max(fed) + 1)]
+        nodes |= {node.name: node for node in inputs}
+        dtypes = [node.attrs["dtype"] for node in inputs]
+        nodes[name] = SourceNode(name, "IdentityN", [Ref(node.name) for node in inputs], {"T": dtypes})
+    return nodes.values()
+
+
+def _encode_node(node: SourceNode, message: Message, spell: Callable[[Ref], str]) -> None:
+    message.name, message.op = node.name, node.op
+    message.input.extend([*map(spell, node.inputs), *(f"^{name}" for name in node.controls)])
+    signature = signature_of(node.op)
+    attrs = {**signature.defaults, **node.attrs} if signature else node.attrs
+    for key, value in attrs.items():
+        if signature is None or key in signature.attributes:
+            _encode_attribute(value, message.attr.add(key=key).value)
+
+
+def _encode_function(name: str, function: SourceFunction, message: Message) -> None:
+    if (len(function.parameter_dtypes), len(function.result_dtypes)) != (
+        len(function.parameters),
+        len(function.results),
+    ):
+        raise UnsupportedError(f"the function {name!r} does not state its dtypes, which a GraphDef needs")
+    parameters = {ref: f"frozen_argument_{n}" for n, ref in enumerate(function.parameters)}
+
+    def spell(ref: Ref) -> str:
+        return parameters.get(ref) or _spell_output(function.nodes, ref)
+
+    signature = message.signature
+    signature.name = name
+    for parameter, dtype in zip(parameters.values(), function.parameter_dtypes):
+        signature.input_arg.add(name=parameter, type=dtype_number(dtype))
+    for index, (ref, dtype) in enumerate(zip(function.results, function.result_dtypes)):
+        signature.output_arg.add(name=f"frozen_result_{index}", type=dtype_number(dtype))
+        message.ret.add(key=f"frozen_result_{index}", value=spell(ref))
+    for control in function.controls:
+        signature.control_output.append(control)
+        message.control_ret.add(key=control, value=control)
+    for node in function.nodes.values():
+        _encode_node(node, message.node_def.add(), spell)
+        known = signature_of(node.op)
+        signature.is_stateful |= known is not None and known.stateful
+
+
+def _spell_output(nodes: Mapping[str, SourceNode], ref: Ref) -> str:
+    """Inside a function, an output is named by its argument and its place in that."""
+    node, index = nodes[ref.node], ref.output
+    signature = signature_of(node.op)
+    if signature is None:
+        raise UnsupportedError(f"the custom op {node.op} inside a function cannot be written as a GraphDef")
+    for argument in signature.outputs:
+        count = signature.count(argument, node.attrs)
+        if index < count:
+            return f"{ref.node}:{argument.name}:{index}"
+        index -= count
+    raise ModelError(f"node {ref.node!r} has no output {ref.output}: the model is damaged")
+
+
+def _encode_attribute(value: Any, message: Message) -> None:
+    if not isinstance(value, list):
+        field, content = _encoded(value)
+        if field in ("shape", "tensor", "func"):
+            getattr(message, field).CopyFrom(content)
+        else:
+            setattr(message, field, content)
+        return
+    message.list.SetInParent()
+    for field, content in map(_encoded, value):
+        getattr(message.list, field).append(content)
+
+
+def _encoded(value: Any) -> tuple[str, Any]:
+    match value:
+        case bool():
+            return "b", value
+        case int():
+            return "i", value
+        case float():
+            return "f", value
+        case str():
+            return "s", value.encode(errors="surrogateescape")
+        case np.dtype():
+            return "type", dtype_number(value)
+        case np.ndarray():
+            return "tensor", _encode_tensor(value)
+        case FunctionRef():
+            function = schema.new("NameAttrList")
+            function.name = value.name
+            return "func", function
+    return "shape", _encode_shape(value)
+
+
+def _encode_shape(shape: SourceShape) -> Message:
+    message = schema.new("TensorShapeProto")
+    message.unknown_rank = shape is None
+    for size in shape or ():
+        message.dim.add(size=-1 if size is None else size)
+    return message
+
+
+def _encode_tensor(array: np.ndarray) -> Message:
+    if array.dtype.names:
+        raise UnsupportedError("a constant holds a resource or a variant, which cannot be written again")
+    message = schema.new("TensorProto")
+    message.dtype = dtype_number(array.dtype)
+    message.tensor_shape.CopyFrom(_encode_shape(array.shape))
+    if array.dtype.hasobject:
+        message.string_val.extend(text.encode(errors="surrogateescape") for text in array.flat)
+    else:
+        message.tensor_content = array.tobytes()
+    return message

@@ -1,0 +1,174 @@
+"""A GraphDef as source nodes. Each is decoded when it is first asked for, because most never are."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+from flow2onnx.errors import Flow2OnnxError, ModelError, UnsupportedError
+from flow2onnx.readers.graphdef.messages import parse_binary
+from flow2onnx.readers.graphdef.schema import Message, entries
+from flow2onnx.readers.graphdef.values import decode_attribute, decode_dtype, decode_shape
+from flow2onnx.readers.signatures import OpSignature, decode_signature, signature_of
+from flow2onnx.readers.source import FunctionRef, Ref, SourceFunction, SourceNode, SourceShape
+
+T = TypeVar("T")
+
+# Before this version of the format, a placeholder of unknown rank was written like a scalar.
+SCALARS_SINCE = 22
+
+
+class Lazy(Mapping[str, T], Generic[T]):
+    """Messages by name, decoded once on first use. An entry may be set in place of its message."""
+
+    def __init__(self, messages: dict[str, Message], decode: Callable[[Message], T]) -> None:
+        self.messages = messages
+        self._decode = decode
+        self._decoded: dict[str, T] = {}
+
+    def __getitem__(self, name: str) -> T:
+        if name not in self._decoded:
+            self._decoded[name] = self._decode(self.messages[name])
+        return self._decoded[name]
+
+    def __setitem__(self, name: str, value: T) -> None:
+        self.messages.setdefault(name, None)
+        self._decoded[name] = value
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.messages
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.messages)
+
+    def __len__(self) -> int:
+        return len(self.messages)
+
+
+def parse_ref(tensor: str) -> Ref:
+    """`node:1`, or `node` for its first output."""
+    node, _, output = tensor.rpartition(":")
+    return Ref(node, int(output)) if node and output.isdecimal() and len(output) < 10 else Ref(tensor)
+
+
+def _by_name(nodes: Iterable[Message]) -> dict[str, Message]:
+    named = {}
+    for node in nodes:
+        if node.name in named:
+            raise ModelError(f"two nodes are named {node.name!r}: the model is damaged, so export it again")
+        named[node.name] = node
+    return named
+
+
+class Graph:
+    """The nodes and functions of a GraphDef. `op_defs` describe custom ops, where the file has them."""
+
+    def __init__(self, graph_def: Message, op_defs: Iterable[Message] = ()) -> None:
+        functions = {function.signature.name: function for function in graph_def.library.function}
+        self.nodes = Lazy(_by_name(graph_def.node), self._decode_main_node)
+        self.functions = Lazy(functions, self._decode_function)
+        declared = {op_def.name: op_def for op_def in op_defs}
+        self._declared = Lazy(
+            declared | {name: f.signature for name, f in functions.items()}, decode_signature
+        )
+        self.version: int = graph_def.versions.producer
+
+    def signature(self, op: str) -> OpSignature | None:
+        return signature_of(op) or self._declared.get(op)
+
+    def with_op(self, *ops: str) -> list[str]:
+        """The names of the nodes that the file gives one of these ops."""
+        return [name for name, node in self.nodes.messages.items() if node is not None and node.op in ops]
+
+    def noted_shape(self, ref: Ref) -> SourceShape:
+        """The shape that TensorFlow noted on a tensor when it wrote the graph. It may be stale."""
+        node = self.nodes.messages[ref.node]
+        notes = None if node is None else entries(node.attr).get("_output_shapes")
+        if notes is None or ref.output >= len(notes.list.shape):
+            return None
+        return decode_shape(notes.list.shape[ref.output])
+
+    def _decode_main_node(self, message: Message) -> SourceNode:
+        node = self._decode_node(message)
+        if node.op == "Placeholder" and node.attrs.get("shape") == () and self.version < SCALARS_SINCE:
+            node = replace(node, attrs={**node.attrs, "shape": None})
+        return _connected(node, message, parse_ref)
+
+    def _decode_node(self, message: Message) -> SourceNode:
+        """All of a node but its edges."""
+        op = message.op
+        known = signature_of(op)
+        types = known.attributes if known else {}
+        attrs = {}
+        try:
+            for entry in message.attr:
+                if not (key := entry.key).startswith("_"):
+                    attrs[key] = decode_attribute(entry.value, types.get(key, ""))
+        except Flow2OnnxError as error:
+            raise type(error)(f"node {message.name!r} ({op}): {error}") from error
+        if known is None and op in self._declared:
+            declared = self._declared[op]
+            if op in self.functions:  # TensorFlow 1 calls a function by naming it as the op
+                return SourceNode(message.name, "PartitionedCall", attrs=_call_attributes(op, declared))
+            attrs = {**declared.defaults, **attrs}
+        return SourceNode(message.name, op, attrs=attrs)
+
+    def _decode_function(self, message: Message) -> SourceFunction:
+        signature = message.signature
+        messages = _by_name(
+            parse_binary("NodeDef", node, f"the function {signature.name!r}")
+            if isinstance(node, bytes)
+            else node
+            for node in message.node_def
+        )
+        nodes = {name: self._decode_node(node) for name, node in messages.items()}
+        # A node may have the name of a parameter, as the two are spelled differently in the file.
+        parameters = {a.name: Ref(a.name + "@" * (a.name in nodes)) for a in signature.input_arg}
+        only_outputs: dict[str, str] = {}
+
+        def resolve(tensor: str) -> Ref:
+            if tensor in parameters:
+                return parameters[tensor]
+            name, argument, index = [*tensor.split(":"), "", ""][:3]
+            if name in nodes and index.isdecimal() and len(index) < 10:
+                op = messages[name].op
+                if (known := self.signature(op)) is None:
+                    if only_outputs.setdefault(name, argument) == argument:
+                        return Ref(name, int(index))
+                    raise UnsupportedError(
+                        f"the model does not say in which order the custom op {op} has its outputs: "
+                        "export it as a SavedModel, which does"
+                    )
+                offset = 0
+                for output in known.outputs:
+                    if output.name == argument:
+                        return Ref(name, offset + int(index))
+                    offset += known.count(output, nodes[name].attrs)
+            raise ModelError(f"function {signature.name!r} uses {tensor!r}, which it lacks: it is damaged")
+
+        results = entries(message.ret)
+        return SourceFunction(
+            {name: _connected(node, messages[name], resolve) for name, node in nodes.items()},
+            list(parameters.values()),
+            [resolve(results.get(argument.name, "")) for argument in signature.output_arg],
+            sorted(entries(message.control_ret).values()),
+            [decode_dtype(argument.type) for argument in signature.input_arg],
+            [decode_dtype(argument.type) for argument in signature.output_arg],
+        )
+
+
+def _connected(node: SourceNode, message: Message, resolve: Callable[[str], Ref]) -> SourceNode:
+    inputs, controls = [], []
+    for tensor in message.input:
+        if tensor.startswith("^"):
+            controls.append(tensor[1:])
+        else:
+            inputs.append(resolve(tensor))
+    return SourceNode(node.name, node.op, tuple(inputs), node.attrs, tuple(controls))
+
+
+def _call_attributes(function: str, signature: OpSignature) -> dict[str, Any]:
+    return {
+        "f": FunctionRef(function),
+        "Tin": [argument.dtype for argument in signature.inputs],
+        "Tout": [argument.dtype for argument in signature.outputs],
+    }

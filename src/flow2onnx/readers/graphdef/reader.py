@@ -1,0 +1,37 @@
+"""Frozen graphs: a GraphDef in binary or text form."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from flow2onnx.files import damaged
+from flow2onnx.readers.checkpoint.state import Saver, find_table_fillers, load_state
+from flow2onnx.readers.graphdef.messages import read_message
+from flow2onnx.readers.graphdef.nodes import Graph
+from flow2onnx.readers.interface import choose_interface
+from flow2onnx.readers.source import Provenance, SourceModel
+
+
+def read_graph_def(
+    source: Path | bytes, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None
+) -> SourceModel:
+    """Read a file, or the bytes of a GraphDef. Inputs and outputs that are not named are inferred."""
+    path = None if isinstance(source, bytes) else source
+    provenance = Provenance("graphdef", path, files=[path] if path else [])
+    return model_of_graph(Graph(read_message("GraphDef", source)), provenance, inputs, outputs)
+
+
+def model_of_graph(
+    graph: Graph,
+    provenance: Provenance,
+    inputs: Sequence[str] | None,
+    outputs: Sequence[str] | None,
+    saver: Saver | None = None,
+) -> SourceModel:
+    """The model in a graph that has no signature."""
+    if not graph.nodes:
+        raise damaged(provenance.path or "the GraphDef", "it has no nodes")
+    fed, results = choose_interface(graph, inputs, outputs)
+    provenance = replace(provenance, options={"graph_version": graph.version})
+    model = SourceModel(graph.nodes, fed, results, provenance, graph.functions, find_table_fillers(graph))
+    return load_state(model, saver)

@@ -1,0 +1,240 @@
+"""Models in memory: a `tf.function`, or a model of Keras 2 or 3."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from flow2onnx.errors import Flow2OnnxError, ModelError, UnsupportedError, UsageError
+from flow2onnx.readers.checkpoint.state import constant_node, find_table_fillers, load_state, table_import
+from flow2onnx.readers.frameworks import import_framework, quiet, reason_of
+from flow2onnx.readers.graphdef.messages import parse_binary
+from flow2onnx.readers.graphdef.nodes import Graph, parse_ref
+from flow2onnx.readers.graphdef.values import read_only, string_array
+from flow2onnx.readers.interface import describe_input
+from flow2onnx.readers.source import Provenance, SourceModel, SourceNode
+
+
+def read_function(function: Any, input_signature: Any = None) -> SourceModel:
+    """Inputs are named after their specs or parameters, outputs after a dict's keys or their tensors."""
+    specs = _specs(input_signature)
+    concrete = _trace(function, specs)
+    names = _parameter_names(concrete, specs or getattr(function, "input_signature", None) or ())
+    return _read_concrete(concrete, "graphdef", names, _keys_of(concrete.structured_outputs))
+
+
+def read_keras_model(model: Any, input_signature: Any = None) -> SourceModel:
+    """Read a model as it predicts. Inputs and outputs have the names of their layers, or of their specs."""
+    tf = import_framework("tensorflow")
+    if not hasattr(model, "layers") or not callable(model):
+        raise UsageError(f"a {type(model).__name__} is no Keras model: convert it with from_function")
+    symbolic = getattr(model, "inputs", None)
+    specs = _specs(input_signature) or _own_specs(model)
+    flat = tf.nest.flatten(specs)
+    if symbolic and len(flat) != len(symbolic):
+        raise UsageError(f"the model has {len(symbolic)} inputs, but input_signature has {len(flat)}")
+
+    def predict(*args: Any) -> Any:
+        return model(*_arguments(model, args, specs), training=False)
+
+    concrete = _trace(predict, specs)
+    named = [spec.name for spec in flat]
+    read = _read_concrete(concrete, "keras", named if all(named) else None, _output_names(model, concrete))
+    return replace(read, provenance=Provenance("keras", options={**read.provenance.options, "model": model}))
+
+
+def _specs(signature: Any) -> list[Any] | None:
+    """A signature as a list of structures of TensorSpecs. An array may stand for one."""
+    tf = import_framework("tensorflow")
+
+    def spec(item: Any) -> Any:
+        if isinstance(item, tf.TypeSpec) or not hasattr(item, "shape"):
+            return item
+        is_text = isinstance(item, np.ndarray) and item.dtype.kind in "OSU"
+        return tf.TensorSpec(item.shape, tf.string if is_text else item.dtype)
+
+    if signature is None:
+        return None
+    return list(
+        tf.nest.map_structure(spec, signature if isinstance(signature, list | tuple) else [signature])
+    )
+
+
+def _layer_name(tensor: Any) -> str:
+    return str(tensor._keras_history[0].name)
+
+
+def _own_specs(model: Any) -> list[Any]:
+    tf = import_framework("tensorflow")
+    if getattr(model, "inputs", None):
+        return [tf.TensorSpec(tensor.shape, tensor.dtype, _layer_name(tensor)) for tensor in model.inputs]
+    if hasattr(model, "save_spec") and (recorded := model.save_spec()):
+        return list(recorded[0])
+    shape = (model.get_build_config() or {}).get("input_shape")
+    if shape and all(size is None or isinstance(size, int) for size in shape):
+        return [tf.TensorSpec([None, *shape[1:]], getattr(model, "input_dtype", None) or tf.float32)]
+    raise UsageError("the model does not say what its inputs are: pass input_signature to from_keras")
+
+
+def _arguments(model: Any, args: Sequence[Any], specs: Sequence[Any]) -> Sequence[Any]:
+    """The tensors of a signature, arranged as the model takes them."""
+    nest = import_framework("tensorflow").nest
+    if len(args) == 1 and nest.is_nested(args[0]):
+        return args
+    if getattr(model, "inputs", None):
+        expected = model.inputs[0] if hasattr(model, "add") and len(args) == 1 else model.input
+        names = [spec.name for spec in nest.flatten(specs)]
+        if isinstance(expected, Mapping) and set(names) == set(expected):
+            return [dict(zip(names, nest.flatten(args)))]
+        return [nest.pack_sequence_as(expected, nest.flatten(args))]
+    parameters = inspect.signature(model.call).parameters
+    positional = [name for name in parameters if name not in ("training", "mask", "kwargs")]
+    return args if len(args) == 1 or len(positional) >= len(args) else [list(args)]
+
+
+def _output_names(model: Any, concrete: Any) -> list[str] | None:
+    if getattr(model, "inputs", None) and len(model.outputs) == len(concrete.outputs):
+        names: list[str] = []
+        for layer in getattr(model, "output_names", None) or map(_layer_name, model.outputs):
+            spellings = (f"{layer}_{n}" if n else layer for n in range(len(names) + 1))
+            names.append(next(name for name in spellings if name not in names))
+        return names
+    is_keras_2 = hasattr(model, "save_spec")
+    numbered = [f"output_{n + 1}" for n in range(len(concrete.outputs))]
+    return _keys_of(concrete.structured_outputs) or (numbered if is_keras_2 else None)
+
+
+def _keys_of(outputs: Any) -> list[str] | None:
+    is_tensor = import_framework("tensorflow").is_tensor
+    if isinstance(outputs, Mapping) and all(map(is_tensor, outputs.values())):
+        return [str(key) for key in sorted(outputs)]
+    return None
+
+
+def _trace(function: Any, specs: list[Any] | None) -> Any:
+    tf = import_framework("tensorflow")
+    if isinstance(function, tf.types.experimental.ConcreteFunction):
+        return function
+    if not callable(function):
+        raise UsageError(f"a {type(function).__name__} is no function: pass a tf.function")
+    traceable = function if hasattr(function, "get_concrete_function") else tf.function(function)
+    if specs is None and traceable.input_signature is None:
+        raise UsageError("the function does not say what its inputs are: pass input_signature")
+    try:
+        with quiet():
+            return traceable.get_concrete_function(*specs or ())
+    except Flow2OnnxError:
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"TensorFlow cannot trace the model with these inputs ({reason_of(error)})"
+        ) from error
+
+
+def _read_concrete(
+    concrete: Any, source_format: str, input_names: list[str] | None, output_names: list[str] | None
+) -> SourceModel:
+    graph = Graph(parse_binary("GraphDef", concrete.graph.as_graph_def().SerializeToString(), "the graph"))
+    count = len(concrete.inputs) - len(concrete.captured_inputs)
+    initializers = find_table_fillers(graph)
+    variables = {id(variable.handle): variable for variable in concrete.variables}
+    for tensor, captured in zip(concrete.inputs[count:], concrete.captured_inputs):
+        name = tensor.op.name
+        if id(captured) in variables:
+            value = _to_array(variables[id(captured)])
+            attrs = {"dtype": value.dtype, "shape": value.shape, "value": value}
+            graph.nodes[name] = SourceNode(name, "VarHandleOp", attrs=attrs)
+        elif not hasattr(captured, "numpy"):
+            raise UsageError("the model belongs to a graph of TensorFlow 1: convert it with from_graph_def")
+        elif captured.dtype.name == "resource":
+            for node in _captured_table(name, captured):
+                graph.nodes[node.name] = node
+            initializers.append(node.name)
+        else:
+            graph.nodes[name] = constant_node(name, _to_array(captured))
+
+    fed = concrete.inputs[:count]
+    names = input_names or [tensor.op.name for tensor in fed]
+    if len(set(names)) != count:
+        raise UsageError(f"the inputs need one name each, but have {', '.join(names)}: rename their specs")
+    inputs = [replace(describe_input(graph, parse_ref(t.name)), name=name) for name, t in zip(names, fed)]
+    if not output_names or len(output_names) != len(concrete.outputs):
+        output_names = [tensor.name for tensor in concrete.outputs]
+    if not output_names:
+        raise UsageError("the function returns no tensor: there is nothing to convert")
+    outputs = {name: parse_ref(tensor.name) for name, tensor in zip(output_names, concrete.outputs)}
+    options = {"run": _runner(concrete, names, output_names), "graph_version": graph.version}
+    provenance = Provenance(source_format, options=options)
+    return load_state(SourceModel(graph.nodes, inputs, outputs, provenance, graph.functions, initializers))
+
+
+def _parameter_names(concrete: Any, specs: Sequence[Any]) -> list[str] | None:
+    """TensorFlow numbers the tensors of a dict, where their keys say more."""
+    tf = import_framework("tensorflow")
+
+    def keys(item: Any, path: str) -> list[str]:
+        if isinstance(item, Mapping):
+            return [key for name in sorted(item) for key in keys(item[name], f"{path}_{name}")]
+        if isinstance(item, list | tuple):
+            return [key for part in item for key in keys(part, path)]
+        return ["" if item.name else path] if isinstance(item, tf.TensorSpec) else []
+
+    plain = [
+        tensor.op.name for tensor in concrete.inputs[: len(concrete.inputs) - len(concrete.captured_inputs)]
+    ]
+    names = [
+        re.sub(r"_\d+$", "", name) + path if path else name for name, path in zip(plain, keys(specs, ""))
+    ]
+    return names if len(set(names)) == len(plain) else None
+
+
+def _to_array(tensor: Any) -> np.ndarray:
+    if tensor.dtype.name == "variant":
+        raise UnsupportedError("the model captures a variant tensor: make that inside the function")
+    if tensor.dtype.name == "string":
+        return read_only(string_array(np.array(tensor.numpy(), object).flat).reshape(tensor.shape))
+    return read_only(np.asarray(tensor.numpy()))
+
+
+def _captured_table(name: str, handle: Any) -> list[SourceNode]:
+    """A handle does not say what it stands for, so try each pair of dtypes."""
+    tf = import_framework("tensorflow")
+    dtypes = (tf.string, tf.int64, tf.int32, tf.float32, tf.float64, tf.bool)
+    for key_dtype, value_dtype in ((key, value) for key in dtypes[:3] for value in dtypes):
+        try:  # a look-up checks the dtypes, where an export with wrong ones ends the process
+            no_keys, default = tf.zeros([0], key_dtype), tf.zeros([], value_dtype)
+            tf.raw_ops.LookupTableFindV2(table_handle=handle, keys=no_keys, default_value=default)
+        except tf.errors.OpError:
+            continue
+        exported = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key_dtype, Tvalues=value_dtype)
+        keys, values = map(_to_array, exported)
+        if keys.ndim == values.ndim == 1:
+            order = np.argsort(keys, kind="stable")  # a hash table's own order differs from run to run
+            table = SourceNode(
+                name, "HashTableV2", attrs={"key_dtype": keys.dtype, "value_dtype": values.dtype}
+            )
+            return [table, *table_import(name, [keys[order], values[order]])]
+    raise UnsupportedError(
+        f"the model captures the resource {name!r}, which is no variable or plain lookup table: "
+        "export it as a SavedModel"
+    )
+
+
+def _runner(
+    concrete: Any, inputs: Sequence[str], outputs: Sequence[str]
+) -> Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]:
+    tf = import_framework("tensorflow")
+
+    def run(feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        tensors = (tf.constant(feed[name], t.dtype) for name, t in zip(inputs, concrete.inputs))
+        fill = lambda item: next(tensors) if isinstance(item, tf.TensorSpec) else item
+        args, kwargs = tf.nest.map_structure(
+            fill, concrete.structured_input_signature, expand_composites=True
+        )
+        results = tf.nest.flatten(concrete(*args, **kwargs), expand_composites=True)
+        return dict(zip(outputs, map(_to_array, filter(tf.is_tensor, results))))
+
+    return run

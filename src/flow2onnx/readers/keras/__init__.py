@@ -1,0 +1,1 @@
+"""Keras files. Keras itself builds the model, which is then traced."""

@@ -1,0 +1,133 @@
+"""Keras files: the `.keras` archive, zipped or not, and HDF5. Keras itself builds the model."""
+
+import os
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+from flow2onnx.errors import ModelError
+from flow2onnx.files import HDF5_MAGIC, ZIP_MAGIC, damaged, parse_json, path_inside, read_head, read_json
+from flow2onnx.readers.frameworks import import_framework, keras_of_version
+from flow2onnx.readers.in_memory import read_keras_model
+from flow2onnx.readers.interface import narrowed
+from flow2onnx.readers.keras.config import build_model
+from flow2onnx.readers.source import Provenance, SourceModel
+
+_MAX_CONFIG_BYTES = 2**28
+# What h5py and zipfile raise on a damaged file.
+_DAMAGE = (
+    OSError,
+    KeyError,
+    ValueError,
+    RuntimeError,
+    TypeError,
+    EOFError,
+    OverflowError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def read_keras_file(
+    path: Path, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None
+) -> SourceModel:
+    model = narrowed(read_keras_model(load_keras_file(path)), inputs, outputs)
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return replace(model, provenance=Provenance("keras", path, model.provenance.options, files))
+
+
+def load_keras_file(path: Path) -> Any:
+    """The model in a file, built by the Keras whose major version wrote it, with no code from the file."""
+    is_folder = os.path.isdir(path)
+    head = b"" if is_folder else read_head(path)
+    if not is_folder and not head.startswith((HDF5_MAGIC, ZIP_MAGIC)):
+        raise ModelError(
+            f"{path} is no Keras file, as it is neither a zip archive nor HDF5: check its format"
+        )
+    is_hdf5 = head.startswith(HDF5_MAGIC)
+    try:
+        version, config = (_inspect_folder if is_folder else _inspect_hdf5 if is_hdf5 else _inspect_archive)(
+            path
+        )
+    except _DAMAGE as error:
+        raise damaged(path, str(error)[:200]) from error
+    keras = keras_of_version(version)
+
+    def load(custom_objects: dict[str, Any]) -> Any:
+        suffixes = (".h5", ".hdf5") if is_hdf5 else (".keras",)
+        with tempfile.TemporaryDirectory() as scratch:
+            named = path  # Keras goes by the suffix, and older versions gave HDF5 files any
+            if not is_folder and path.suffix not in suffixes:
+                named = shutil.copyfile(path, Path(scratch, f"model{suffixes[0]}"))
+            return keras.models.load_model(
+                os.path.abspath(named), custom_objects, compile=False, safe_mode=True
+            )
+
+    return build_model(keras, config, path, load)
+
+
+def _inspect_hdf5(path: Path) -> tuple[str, Any]:
+    attributes = _attributes_of(path, path)
+    if "model_config" not in attributes:
+        raise ModelError(
+            f"{path} holds weights but no model: load it into the model's code, and save that with model.save"
+        )
+    texts = [attributes.get(key, "2") for key in ("keras_version", "model_config")]
+    version, config = (text if isinstance(text, bytes) else str(text).encode() for text in texts)
+    return version.decode(), parse_json(config, path)
+
+
+def _inspect_archive(path: Path) -> tuple[str, Any]:
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+        if not {"config.json", "metadata.json"} <= set(names):
+            raise ModelError(
+                f"{path} is a zip archive, but no Keras model: unpack it, and name the model inside"
+            )
+        if (
+            max(archive.getinfo(name).file_size for name in ("config.json", "metadata.json"))
+            > _MAX_CONFIG_BYTES
+        ):
+            raise ModelError(f"the config in {path} is past the limit of {_MAX_CONFIG_BYTES >> 20} MiB")
+        if broken := archive.testzip():
+            raise damaged(path, f"the checksum of {broken} is wrong")
+        for name in (name for name in names if name.endswith(".h5")):
+            with archive.open(name) as weights:
+                _attributes_of(weights, path)
+        metadata, config = (parse_json(archive.read(name), path) for name in ("metadata.json", "config.json"))
+    return metadata.get("keras_version", "3"), config
+
+
+def _inspect_folder(path: Path) -> tuple[str, Any]:
+    main_file = path / "config.json"
+    config = read_json(main_file)
+    for file in path.rglob("*"):
+        path_inside(main_file, file.relative_to(path).as_posix())
+    for weights in sorted(path.glob("*.h5")) or [path / "model.weights.h5"]:
+        read_head(weights)
+        _attributes_of(weights, weights)
+    return "3", config
+
+
+def _attributes_of(source: Path | IO[bytes], label: Path) -> dict[str, Any]:
+    """The attributes of an HDF5 file, after checking that it draws on no other file."""
+    h5py = import_framework("h5py")
+    with h5py.File(source, "r") as file:
+        links: dict[str, Any] = {}
+        try:
+            file.visititems_links(links.__setitem__)
+        except SystemError as error:  # how h5py reports a broken link during a visit
+            raise damaged(label, "its index cannot be read") from error
+        for name, link in links.items():
+            item = file[name] if isinstance(link, h5py.HardLink) else None
+            is_stored_outside = isinstance(item, h5py.Dataset) and (item.external or item.is_virtual)
+            if isinstance(link, h5py.ExternalLink) or is_stored_outside:
+                raise ModelError(
+                    f"{label} takes {name!r} from another file: save the model with its weights inside"
+                )
+        return dict(file.attrs)

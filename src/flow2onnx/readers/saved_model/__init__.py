@@ -1,0 +1,1 @@
+"""SavedModels: a GraphDef with signatures, and a checkpoint of its variables."""

@@ -1,0 +1,42 @@
+"""The last step before a model is encoded: from the form in memory to what the opset and the target have."""
+
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Graph, Node
+from flow2onnx.rewrite import Rules
+from flow2onnx.targets.block_ops import expand_block_ops
+from flow2onnx.targets.error_function import expand_error_functions
+from flow2onnx.targets.opsets import for_older_opsets, respell
+from flow2onnx.targets.shared_weights import store_shared_weights_once
+from flow2onnx.targets.target import Target
+
+
+def lower(b: Builder, target: Target) -> None:
+    """Afterwards the model can only be encoded."""
+    store_shared_weights_once(b)
+    rules = Rules(expand_block_ops, expand_error_functions, for_older_opsets, target.rules)
+    if not b.model.is_foreign:
+        rules = Rules(rules, target.workarounds)
+    rules(b)
+    for node in b.model.graph.walk():
+        if not node.domain:
+            respell(b, node)
+    _give_outputs_their_own_nodes(b, b.model.graph)
+
+
+def _give_outputs_their_own_nodes(b: Builder, graph: Graph) -> None:
+    """ONNX names an output by the node that computes it, in that very graph."""
+    for node in graph.nodes:
+        for subgraph in node.subgraphs:
+            _give_outputs_their_own_nodes(b, subgraph)
+    seen = set()
+    for i, value in enumerate(graph.outputs):
+        is_named_input = (
+            graph is b.model.graph and value in graph.inputs and value.name == b.model.output_names[i]
+        )
+        if not is_named_input and (value in seen or value.node is None or value.graph is not graph):
+            copy = Node("Identity", [value], {})
+            copy.graph, copy.outputs = graph, [b.value(value.dtype, value.known_shape)]
+            copy.output.type_proto = value.type_proto
+            graph.nodes.append(copy)
+            graph.sink.set_input(i, copy.output)
+        seen.add(value)

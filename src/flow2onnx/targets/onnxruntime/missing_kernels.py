@@ -1,0 +1,174 @@
+"""Ops on element types that ONNX forbids or that onnxruntime has no kernel for: cast, compute, cast back."""
+
+import numpy as np
+
+from flow2onnx.builder.builder import Builder
+from flow2onnx.builder.schemas import Schema, versions
+from flow2onnx.errors import OpsetError, UnsupportedError
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, STRING, UNKNOWN, DType, is_float
+from flow2onnx.rewrite import ANY_OP, Rules
+from flow2onnx.targets.onnxruntime.kernels import can_run
+from flow2onnx.targets.onnxruntime.random_kernels import draw_without_random_kernels
+
+work_around_missing_kernels = Rules(draw_without_random_kernels)
+
+_CANDIDATES = [np.dtype(name) for name in ("uint8", "int32", "int64", "float32", "float64")]
+# These only move elements, so an integer may travel as another of at least its width, whatever the sign.
+_MOVING = frozenset("Compress DepthToSpace Expand Pad SpaceToDepth Split Tile Trilu Unique Where".split())
+# The same holds for arithmetic that wraps around.
+_SIGNLESS = _MOVING | {"Add", "CumProd", "CumSum", "MatMul", "Mul", "Neg", "Sub"}
+# These give one of their input's elements or an index, so a float that holds every element is exact.
+_SELECTING = _MOVING | frozenset(
+    "ArgMax ArgMin Clip Equal Greater Less Max MaxPool Min ReduceMax ReduceMin Relu TopK".split()
+)
+_INT64_MIN = -(2**63)
+
+
+@work_around_missing_kernels.rule("Max", "Min")
+def _integer_extreme(b: Builder, node: Node) -> Value | None:
+    if node[0].dtype.kind not in "iu" or b.opset >= 12:
+        return None
+    result = node[0]
+    for other in node.operands[1:]:
+        result = b.where(other > result if node.op == "Max" else other < result, other, result)
+    return result
+
+
+@work_around_missing_kernels.rule("Clip", "Relu")
+def _bounds(b: Builder, node: Node) -> Value | None:
+    x = node[0]
+    if b.supports(node.op, x.dtype) or x.dtype.itemsize < 4:
+        return None
+    if node.op == "Relu":
+        return b.op("Max", x, 0)
+    for op, bound in zip(("Max", "Min"), node.inputs[1:]):
+        x = x if bound is None else b.op(op, x, bound)
+    return x
+
+
+@work_around_missing_kernels.rule("NonZero")
+def _non_zero(b: Builder, node: Node) -> Value | None:
+    return None if b.supports(node.op, node[0].dtype) else b.op(node.op, b.cast(node[0], BOOL))
+
+
+@work_around_missing_kernels.rule("ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK")
+def _unsigned_order(b: Builder, node: Node) -> list[Value] | None:
+    """Flipping the top bit turns the order of uint64 into that of int64."""
+    if node[0].dtype != np.uint64:
+        return None
+    signed = b.cast(node[0], INT64) + _INT64_MIN
+    first, *rest = b.ops(node.op, len(node.outputs), signed, *node.inputs[1:], **node.attrs)
+    return [first if node.op.startswith("Arg") else b.cast(first + _INT64_MIN, np.uint64), *rest]
+
+
+@work_around_missing_kernels.rule("Equal")
+def _equal_strings(b: Builder, node: Node) -> Value | None:
+    """Unique numbers the strings of both sides."""
+    if node[0].dtype != STRING or b.supports(node.op, STRING):
+        return None
+    numbers = b.ops("Unique", 3, b.concat([b.reshape(x, [-1]) for x in node.operands], 0), sorted=0)[2]
+    middle = b.op("Size", node[0])
+    sides = b.slice(numbers, [0], [middle]), b.slice(numbers, [middle], [b.dim(numbers, 0)])
+    return b.op("Equal", *(b.reshape(side, b.shape(x)) for side, x in zip(sides, node.operands)))
+
+
+@work_around_missing_kernels.rule("Gather")
+def _gather_strings(b: Builder, node: Node) -> Value | None:
+    """onnxruntime copies only the first string of each slice."""
+    x, axis = node[0], node.attrs["axis"]
+    if x.dtype != STRING or axis == -1 or (x.known_shape and axis == x.rank - 1):
+        return None
+    places = b.reshape(b.range(b.op("Size", x)), b.shape(x))
+    return b.gather(b.reshape(x, [-1]), b.gather(places, node[1], axis), -1)
+
+
+@work_around_missing_kernels.rule("Size")
+def _size(b: Builder, node: Node) -> Value | None:
+    is_fine = node[0].dtype != np.float16 and b.supports(node.op, node[0].dtype)
+    return None if is_fine else b.reduce("Prod", b.shape(node[0]))
+
+
+@work_around_missing_kernels.rule("ConstantOfShape")
+def _constant_of_shape(b: Builder, node: Node) -> Value | None:
+    schema, dtype = b.schema(node.op), node.output.dtype
+    if schema is None or can_run(schema, schema.output_type(0), dtype):
+        return None
+    return b.expand(node.attrs["value"].reshape(()), node[0])
+
+
+@work_around_missing_kernels.rule("ScatterElements", "ScatterND")
+def _combining_scatter(b: Builder, node: Node) -> Value | None:
+    """These have kernels for 16-bit floats, which fail at run time when they have to combine."""
+    dtype = node[0].dtype
+    if node.attrs.get("reduction", "none") == "none" or not is_float(dtype) or dtype.itemsize > 2:
+        return None
+    start, updates = b.cast(node[0], FLOAT32), b.cast(node[2], FLOAT32)
+    return b.cast(b.op(node.op, start, node[1], updates, **node.attrs), dtype)
+
+
+@work_around_missing_kernels.rule("Cast")
+def _cast(b: Builder, node: Node) -> None:
+    schema = b.schema(node.op)
+    for variable, value in (("T1", node[0]), ("T2", node.output)):
+        if schema and value.dtype is not UNKNOWN and not can_run(schema, variable, value.dtype):
+            raise _refusal(b, node, variable, value.dtype)
+
+
+@work_around_missing_kernels.rule(ANY_OP)
+def _in_another_type(b: Builder, node: Node) -> list[Value] | None:
+    schema = None if node.domain or node.subgraphs or node.op == "Cast" else b.schema(node.op)
+    if schema is None:
+        return None
+    stand_ins = {
+        variable: _stand_in(b, node, schema, variable, value.dtype)
+        for i, value in enumerate(node.inputs)
+        if value
+        and value.dtype is not UNKNOWN
+        and not can_run(schema, variable := schema.input_type(i), value.dtype)
+    }
+    if not stand_ins:
+        return None
+    inputs = [
+        v and b.cast(v, stand_ins.get(schema.input_type(i), v.dtype)) for i, v in enumerate(node.inputs)
+    ]
+    results = b.ops(node.op, len(node.outputs), *inputs, **node.attrs)
+    if node.op in ("ReduceMax", "ReduceMin") and node.output.dtype.kind == "i":
+        limits = np.iinfo(node.output.dtype)  # the extreme of no elements is the limit of their type
+        results = [b.op("Clip", results[0], limits.min, limits.max)]
+    return [b.cast(result, output.dtype) for result, output in zip(results, node.outputs)]
+
+
+def _stand_in(b: Builder, node: Node, schema: Schema, variable: str, dtype: DType) -> DType:
+    for candidate in _CANDIDATES:
+        if can_run(schema, variable, candidate) and _is_exact(node, dtype, candidate):
+            return candidate
+    if dtype == FLOAT64 and can_run(schema, variable, FLOAT32):
+        b.note(f"{node.op} is computed in float32, because onnxruntime has no float64 kernel for it")
+        return FLOAT32
+    raise _refusal(b, node, variable, dtype)
+
+
+def _refusal(b: Builder, node: Node, variable: str, dtype: DType) -> UnsupportedError:
+    what = f"ONNX's {node.op} on {'strings' if dtype == STRING else dtype}"
+    if node.origin.op:
+        what += f" (for {node.origin.op} {node.origin.name})"
+    for later in versions(node.op):
+        if later.since > b.opset and can_run(later, variable, dtype):
+            return OpsetError(what, later.since)
+    for earlier in reversed(versions(node.op)):
+        if earlier.since < b.opset and can_run(earlier, variable, dtype):
+            limit = min(version.since for version in versions(node.op) if version.since > earlier.since) - 1
+            return UnsupportedError(f"onnxruntime cannot run {what} at this opset; pass --opset {limit}")
+    return UnsupportedError(f"onnxruntime cannot run {what}; cast to another type in the model")
+
+
+def _is_exact(node: Node, dtype: DType, stand_in: DType) -> bool:
+    if is_float(dtype):
+        return stand_in.kind == "f" and stand_in.itemsize > dtype.itemsize
+    if dtype.kind not in "biu":
+        return False
+    if stand_in.kind == "f":
+        return node.op in _SELECTING and stand_in.itemsize > dtype.itemsize
+    ignores_sign = node.op in _SIGNLESS and (node.op != "Unique" or node.attrs.get("sorted") == 0)
+    return np.can_cast(dtype, stand_in) or (ignores_sign and stand_in.itemsize >= dtype.itemsize)

@@ -1,0 +1,87 @@
+"""Lowering to the opset: ops and forms that it does not have yet become ones that it has."""
+
+import math
+
+import numpy as np
+
+from flow2onnx.builder import op_kinds
+from flow2onnx.builder.builder import Builder
+from flow2onnx.builder.canonical_forms import MOVABLE_ATTRIBUTES
+from flow2onnx.builder.shape_values import elements
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import FLOAT32, INT64
+from flow2onnx.rewrite import Rules
+
+for_older_opsets = Rules()
+
+
+@for_older_opsets.rule("GreaterOrEqual", "LessOrEqual")
+def _comparison(b: Builder, node: Node) -> Value | None:
+    if b.opset >= 12:
+        return None
+    return b.op(node.op.removesuffix("OrEqual"), *node.inputs) | b.op("Equal", *node.inputs)
+
+
+@for_older_opsets.rule("Gelu")
+def _gelu(b: Builder, node: Node) -> Value | None:
+    """In the very forms that onnxruntime fuses."""
+    x = node[0]
+    if b.opset >= 20:
+        return None
+    if node.attrs.get("approximate") == "tanh":
+        inner = (x + b.op("Pow", x, b.const(3, x.dtype)) * 0.044715) * math.sqrt(2 / math.pi)
+        if x.known_shape == ():  # the fused kernel fails on a scalar
+            return x * b.op("Sigmoid", inner * 2)
+        return (x * 0.5) * (b.op("Tanh", inner) + 1)
+    return x * (b.op("Erf", x / math.sqrt(2)) + 1) * 0.5
+
+
+@for_older_opsets.rule("Softmax", "LogSoftmax")
+def _softmax(b: Builder, node: Node) -> Value | None:
+    """Before opset 13 these ops flatten everything from their axis on."""
+    x, axis = node[0], node.attrs["axis"]
+    if b.opset >= 13 or axis == -1 or all(dim == 1 for dim in x.shape[axis + 1 :]):
+        return None
+    shifted = x - b.reduce("Max", x, [axis], keepdims=True)
+    exponentials = b.op("Exp", shifted)
+    total = b.reduce("Sum", exponentials, [axis], keepdims=True)
+    return exponentials / total if node.op == "Softmax" else shifted - b.op("Log", total)
+
+
+@for_older_opsets.rule("Reshape")
+def _literal_zeros(b: Builder, node: Node) -> Value | None:
+    """Before opset 14 a 0 always copies a dim. So give an empty tensor a 0 at each place to copy."""
+    if b.opset >= 14 or not node.attrs.get("allowzero"):
+        return None
+    x, target, known = node[0], node[1], elements(node[1])
+    if known is not None and x.known_shape is not None and 0 not in known:
+        if all(isinstance(dim, int) or x.shape[i : i + 1] == (dim,) for i, dim in enumerate(known)):
+            return b.op("Reshape", x, target)
+    if x.static_shape is not None and 0 not in x.static_shape:
+        return b.op("Reshape", x, target)
+    size = b.op("Size", x)
+    is_empty = b.op("Equal", size, 0)
+    # An empty tensor is first given the target's shape with its -1 as 0: only its dims matter.
+    sizes = b.where(is_empty, target * b.cast(target > 0, INT64), target)
+    (emptied,) = b.cond(
+        is_empty,
+        lambda: [b.expand(b.const("" if x.dtype == object else 0, x.dtype), sizes)],
+        lambda: [b.op("Reshape", x, target)],
+    )
+    return emptied
+
+
+def respell(b: Builder, node: Node) -> None:
+    """Turn the canonical form of a node into the inputs and attributes that it has at this opset."""
+    schema = b.schema(node.op)
+    if schema is None:
+        return
+    name = MOVABLE_ATTRIBUTES.get(node.op)
+    if name in node.attrs and name not in schema.attributes:
+        if node.op in op_kinds.REDUCTIONS and not node.attrs[name]:
+            node.attrs["noop_with_empty_axes"] = 1
+        node.inputs.append(b.const(node.attrs.pop(name), INT64))
+    elif node.op == "Split" and b.opset >= 18 and len(node.inputs) == 1:
+        node.attrs["num_outputs"] = len(node.outputs)
+    elif node.op == "Resize" and b.opset < 13:
+        node.inputs = [value or b.const(np.empty(0, FLOAT32)) for value in node.inputs]

@@ -1,0 +1,97 @@
+"""Finding the variables and tables that a model changes as it runs. An ONNX model keeps no state."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.readers.reachability import called_functions
+from flow2onnx.readers.source import Ref, SourceFunction, SourceNode
+from flow2onnx.translate.limits import LOOPS
+from flow2onnx.translate.scopes import Scope
+
+# Each changes the resource that is its first input.
+_WRITE = re.compile(
+    r"Assign(Add|Sub)?(VariableOp)?|(Resource)?(Sparse)?Apply[A-Z]\w+|(Resource)?(CountUpTo|StridedSliceAssign)"
+    r"|(Resource)?Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)|Rng(ReadAnd)?Skip"
+    r"|LookupTable(Insert|Remove|Import)(V2)?|TensorArray(Write|Scatter|Split)V3"
+)
+_HANDING_ON = frozenset({"Identity", "IdentityN", "RefIdentity", *LOOPS})
+
+
+@cache
+def is_write(op: str) -> bool:
+    return _WRITE.fullmatch(op) is not None
+
+
+def state_error() -> UnsupportedError:
+    return UnsupportedError(
+        "it changes state that the outputs depend on, and an ONNX model keeps none between calls; export the"
+        " model in inference mode, or with that state as an input and an output (in Keras: stateful=False,"
+        " with initial_state and return_state)"
+    )
+
+
+class Effects:
+    def __init__(self, functions: Mapping[str, SourceFunction]) -> None:
+        self.writes: dict[str, SourceNode] = {}  # a node that writes it, by each resource's key
+        self._functions = functions
+        self._writers: dict[str, bool] = {}
+
+    def calls_writer(self, node: SourceNode) -> bool:
+        for name in called_functions([node]):
+            if name not in self._writers:
+                nodes = self._functions[name].nodes.values()
+                self._writers[name] = any(is_write(n.op) or self.calls_writer(n) for n in nodes)
+            if self._writers[name]:
+                return True
+        return False
+
+    def record(self, scope: Scope, node: SourceNode, refs: Sequence[Ref]) -> None:
+        for ref in refs:
+            for key in _resources_behind(scope, ref):
+                self.writes.setdefault(key, node)
+
+
+def resource_key(node: SourceNode) -> str:
+    """Nodes that share a name stand for one resource."""
+    shared: str = node.attrs.get("shared_name", "")
+    return node.name if not shared or re.fullmatch(r"[-0-9a-f]{36}", shared) else shared
+
+
+def running_nodes(scope: Scope, roots: Sequence[str]) -> list[SourceNode]:
+    """What runs when `roots` do, for its value or for its effect."""
+    names = dict.fromkeys(roots)
+    found = []
+    pending = list(names)
+    while pending:
+        if node := scope.nodes.get(pending.pop()):
+            found.append(node)
+            new = [name for name in (*scope.producers(node.inputs), *node.controls) if name not in names]
+            names |= dict.fromkeys(new)
+            pending += new
+    return found
+
+
+def _resources_behind(start: Scope, ref: Ref) -> Iterator[str]:
+    """The resources that a handle may be. One that a call or a branch gives may be any that it took."""
+    pending = [(start, ref)]
+    seen = set()
+    while pending:
+        scope, ref = pending.pop()
+        if (scope.path, ref) in seen:
+            continue
+        seen.add((scope.path, ref))
+        if scope.caller and ref in scope.arguments:
+            pending.append((scope.caller, scope.arguments[ref]))
+        elif node := scope.nodes.get(ref.node):
+            if node.op in _HANDING_ON or is_write(node.op):
+                pending += [(scope, inner) for inner in node.inputs[ref.output : ref.output + 1]]
+            elif any(called_functions([node])):
+                pending += [(scope, inner) for inner in node.inputs]
+            elif (
+                "shared_name" in node.attrs
+                or node.op.startswith(("Var", "TensorArray"))
+                or "Table" in node.op
+            ):
+                yield resource_key(node)

@@ -1,0 +1,46 @@
+"""The inputs of the ONNX model, with readable names for their unknown dims."""
+
+import re
+from collections.abc import Sequence
+
+from flow2onnx.builder import Builder
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.ir import Value
+from flow2onnx.readers.source import SourceInput
+
+_AXIS_NAMES = {
+    2: ("batch", "length"),
+    3: ("batch", "length", "channels"),
+    4: ("batch", "height", "width", "channels"),
+    5: ("batch", "depth", "height", "width", "channels"),
+}
+
+
+def declare_inputs(b: Builder, inputs: Sequence[SourceInput]) -> list[Value]:
+    """Dims of different inputs get different names: in ONNX, one name is a promise of one size."""
+    dynamic = [source for source in inputs if source.shape and None in source.shape]
+    values: list[Value] = []
+    prefixes: set[str] = set()
+    for source in inputs:
+        if source.dtype.kind == "c" or source.dtype.names:
+            kind = "complex" if source.dtype.kind == "c" else "no plain tensor"
+            raise UnsupportedError(
+                f"the input {source.name!r} is {kind}, which onnxruntime cannot be fed;"
+                " export the model with real tensors as its inputs"
+            )
+        prefix = re.sub(r"\W", "_", source.name.removesuffix(":0")) + "_" if len(dynamic) > 1 else ""
+        while prefix and prefix in prefixes:
+            prefix += "_"
+        prefixes.add(prefix)
+        shape = source.shape and [
+            prefix + name if dim is None else dim
+            for dim, name in zip(source.shape, _axis_names(source.shape))
+        ]
+        values.append(b.input(source.dtype, shape, source.name))
+    return values
+
+
+def _axis_names(shape: tuple[int | None, ...]) -> Sequence[str]:
+    names = _AXIS_NAMES.get(len(shape)) or ("batch", *(f"dim{axis}" for axis in range(1, len(shape))))
+    is_channels_first = len(shape) > 3 and shape[1] is not None and shape[-1] is None
+    return (names[0], names[-1], *names[1:-1]) if is_channels_first else names

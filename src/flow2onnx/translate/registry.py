@@ -1,0 +1,91 @@
+"""`@tf_op`, and the table of handlers that it fills."""
+
+import importlib
+import inspect
+import pkgutil
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, TypeVar
+
+from flow2onnx.errors import UsageError
+
+_BUILT_IN = "flow2onnx.handlers"  # found like a plug-in: by name, and every module in it is imported
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Handler:
+    op: str
+    function: Callable[..., Any]
+    since: int
+    on: type | None
+
+    @property
+    def name(self) -> str:
+        function = getattr(self.function, "func", self.function)
+        return f"{function.__module__}.{function.__qualname__}"
+
+    @cached_property
+    def attributes(self) -> frozenset[str] | None:
+        """The attributes that the handler takes. None if it takes them all."""
+        parameters = inspect.signature(self.function).parameters.values()
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            return None
+        return frozenset(
+            parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY
+        )
+
+
+_HANDLERS: dict[str, dict[type | None, Handler]] = {}
+_LOADING = threading.RLock()
+
+
+def tf_op(
+    *ops: str, since: int = 11, replace: bool = False, on: type | None = None
+) -> Callable[[_Function], _Function]:
+    """Register the decorated function as the handler of these TensorFlow ops.
+
+    The handler gets the Builder, then one argument per input of the op (a list where the op takes a
+    list), then as keyword arguments the attributes that it names. It returns the output, or a sequence
+    of them. `since` is the lowest opset that it works at. `replace` lets it take over from another
+    handler. With `on`, it serves only when an input is that kind of `Composite`.
+    """
+
+    def register(function: _Function) -> _Function:
+        if not getattr(function, "func", function).__module__.startswith(f"{_BUILT_IN}."):
+            load_built_in_handlers()
+        for op in ops:
+            overloads = _HANDLERS.setdefault(op, {})
+            if on in overloads and not replace:
+                raise UsageError(
+                    f"{op} already has the handler {overloads[on].name}; to take over, use"
+                    f' @tf_op("{op}", replace=True)'
+                )
+            overloads[on] = Handler(op, function, since, on)
+        return function
+
+    return register
+
+
+def load_built_in_handlers() -> None:
+    with _LOADING:
+        _import_families()
+
+
+@cache
+def _import_families() -> None:
+    for module in pkgutil.walk_packages(importlib.import_module(_BUILT_IN).__path__, f"{_BUILT_IN}."):
+        importlib.import_module(module.name)
+
+
+def registered_ops() -> Mapping[str, Mapping[type | None, Handler]]:
+    """Each op's handlers, by the kind of `Composite` that they are for."""
+    load_built_in_handlers()
+    return _HANDLERS
+
+
+def handler_for(op: str, inputs: Sequence[object] = ()) -> Handler | None:
+    overloads = _HANDLERS.get(op, {})
+    return next((overloads[type(item)] for item in inputs if type(item) in overloads), overloads.get(None))

@@ -1,0 +1,246 @@
+"""From the source graph to ONNX: walk back from the outputs, and call each node's handler.
+
+A value that cannot be made is a `Blocked`, whose arguments are its causes: other `Blocked` values, and
+problems. So a refusal lists all that the outputs need, and nothing else.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from flow2onnx.builder import Builder
+from flow2onnx.builder.runtime import Runtime
+from flow2onnx.errors import Flow2OnnxError, InternalError, ModelError, OpsetError, UnsupportedError
+from flow2onnx.ir import Model, Value
+from flow2onnx.ir.graph import Origin
+from flow2onnx.ir.liveness import drop_unused_outputs
+from flow2onnx.readers.reachability import called_functions
+from flow2onnx.readers.source import FunctionRef, Ref, SourceFunction, SourceModel, SourceNode
+from flow2onnx.translate.custom_ops import custom_op_handler
+from flow2onnx.translate.effects import Effects, is_write, resource_key, running_nodes, state_error
+from flow2onnx.translate.handler_call import call_handler
+from flow2onnx.translate.inputs import declare_inputs
+from flow2onnx.translate.limits import BRANCHES, CALLS, LOOPS, BrokenGraphError, check_count, check_limits
+from flow2onnx.translate.problems import NO_HANDLER, Blocked, Problems
+from flow2onnx.translate.random_seeds import with_random_seeds
+from flow2onnx.translate.registry import Handler, handler_for, registered_ops
+from flow2onnx.translate.scopes import Scope
+from flow2onnx.translate.v1_control_flow import with_structured_control_flow
+from flow2onnx.translate.values import Item, Outcome
+
+# These hand each input on by itself, so one that is blocked need not block the other outputs.
+_TRANSPARENT = CALLS | BRANCHES | LOOPS | {"IdentityN"}
+
+# Told of each translated node: its path through the calls, its handler, its inputs and its outputs.
+# A loop's body may be translated several times, of which the last counts.
+Observer = Callable[[str, SourceNode, Handler, Sequence[Item], Sequence[Item]], None]
+
+
+def translate(
+    source: SourceModel,
+    opset: int,
+    runtime: Runtime,
+    *,
+    custom_ops: Mapping[str, str] | None = None,
+    keep_unsupported: bool = False,
+    domains: Mapping[str, int] | None = None,
+    observe: Observer | None = None,
+) -> Builder:
+    """The handlers' raw output. Raises one error that lists every op that cannot be converted.
+
+    `custom_ops` keeps ops as they are, each in the domain given; `keep_unsupported` does that for every op
+    without a handler. `domains` gives the versions of such domains.
+    """
+    source = with_random_seeds(with_structured_control_flow(source))
+    check_limits(source)
+    changing: dict[str, SourceNode] = {}
+    while True:
+        b = Builder(Model(opset, domains=dict(domains or {}), notes=list(source.notes)), runtime)
+        translator = _Translator(b, source, custom_ops or {}, keep_unsupported, observe, changing)
+        results = translator.run()
+        if translator.effects.writes.keys() <= changing.keys():
+            break
+        # What was taken for a constant is none. That does no harm if no output depends on it.
+        changing = changing | translator.effects.writes
+    _refuse_blocked(results)
+    for name, result in zip(source.outputs, results):
+        if not isinstance(result, Value):
+            raise UnsupportedError(
+                f"the output {name!r} is {getattr(result, 'kind', '')}, which an ONNX model cannot return;"
+                " export the model with plain real tensors as its outputs"
+            )
+        b.output(result, name)
+    if any(node.subgraphs for node in b.graph.nodes):
+        drop_unused_outputs(b.graph)
+    return b
+
+
+def _refuse_blocked(outcomes: Iterable[object]) -> None:
+    causes: list[Blocked] = [outcome for outcome in outcomes if isinstance(outcome, Blocked)]
+    problems, seen = Problems(), set(causes)
+    for blocked in causes:
+        for cause in blocked.args:
+            if not isinstance(cause, Blocked):
+                problems.add(*cause)
+            elif cause not in seen:
+                seen.add(cause)
+                causes.append(cause)
+    if causes:
+        raise problems.error()
+
+
+@dataclass
+class _Translator:
+    b: Builder
+    source: SourceModel
+    custom_ops: Mapping[str, str]
+    keep_unsupported: bool
+    observe: Observer | None
+    changing: Mapping[str, SourceNode]  # the resources that the model writes, as in `Effects.writes`
+    is_initializing: bool = False
+    count: int = 0
+    missing_ops: dict[str, Blocked] = field(default_factory=dict)  # by function
+
+    def __post_init__(self) -> None:
+        self.known_ops = registered_ops()
+        self.effects = Effects(self.source.functions)
+
+    def run(self) -> list[Outcome]:
+        source = self.source
+        scope = Scope(
+            source.nodes, dict(zip((i.ref for i in source.inputs), declare_inputs(self.b, source.inputs)))
+        )
+        self.is_initializing = True
+        self.evaluate(scope, [], source.initializers)
+        self.is_initializing = False
+        return self.evaluate(scope, list(source.outputs.values()))
+
+    def evaluate(self, scope: Scope, results: Sequence[Ref], controls: Sequence[str] = ()) -> list[Outcome]:
+        roots = scope.producers(results)
+        if self.is_initializing:
+            self._translate_all(scope, [*controls, *roots])
+            _refuse_blocked(scope.done[name] for name in controls)
+        else:
+            self._translate_all(scope, roots)
+            self._find_writes(scope, [*controls, *roots])
+        return [scope[ref] for ref in results]
+
+    def _translate_all(self, scope: Scope, roots: Sequence[str]) -> None:
+        for node in scope.in_order(roots, with_controls=self.is_initializing):
+            self.count += 1
+            check_count(self.count)
+            scope.done[node.name] = self._translate(scope, node)
+
+    def _find_writes(self, scope: Scope, roots: Sequence[str]) -> None:
+        for node in running_nodes(scope, roots):
+            if is_write(node.op):
+                if node.name not in scope.done or node.op not in self.known_ops:  # else a result holds it
+                    self.effects.record(scope, node, node.inputs[:1])
+            elif self.effects.calls_writer(node):
+                self._translate_all(scope, [node.name])  # which leaves out a branch that is never taken
+                if isinstance(scope.done[node.name], Blocked):
+                    self.effects.record(scope, node, node.inputs)
+
+    def _translate(self, scope: Scope, node: SourceNode) -> Sequence[Outcome] | Blocked:
+        if self.changing and (write := self.changing.get(resource_key(node))):
+            return _blocked(write, state_error())
+        inputs = [scope[ref] for ref in node.inputs]
+        controls = [scope.done.get(name) for name in node.controls if self.is_initializing]
+        blockers = [item for item in (*inputs, *controls) if isinstance(item, Blocked)]
+        outer, self.b.origin = self.b.origin, Origin(node.name, node.op)
+        try:
+            handler = self._handler(node, inputs)
+            if blockers and node.op not in _TRANSPARENT:
+                return Blocked(*blockers, *self._missing_in(node))
+            outputs = call_handler(self.b, handler, node, inputs, partial(_Call, self, scope, node))  # type: ignore[arg-type]
+        except (BrokenGraphError, InternalError):
+            raise
+        except Flow2OnnxError as error:
+            return Blocked(*blockers, _blocked(node, error), *self._missing_in(node))
+        finally:
+            self.b.origin = outer
+        if any(isinstance(output, Flow2OnnxError) for output in outputs):
+            return [_blocked(node, item) if isinstance(item, Flow2OnnxError) else item for item in outputs]
+        if self.observe and not blockers:
+            self.observe(scope.path + node.name, node, handler, inputs, outputs)  # type: ignore[arg-type]
+        return outputs
+
+    def _handler(self, node: SourceNode, inputs: Sequence[object] = ()) -> Handler:
+        if node.op in self.custom_ops:
+            return custom_op_handler(node, self.custom_ops[node.op])
+        handler = handler_for(node.op, inputs)
+        if handler is None and node.op in self.known_ops:
+            if not inputs or any(isinstance(item, Blocked) for item in inputs):
+                return next(iter(self.known_ops[node.op].values()))
+            raise UnsupportedError("it is not supported on these inputs")
+        if handler is None and is_write(node.op):
+            raise state_error()
+        if handler is None and self.keep_unsupported:
+            return custom_op_handler(node, "")
+        if handler is None:
+            raise UnsupportedError(NO_HANDLER)
+        if handler.since > self.b.opset:
+            raise OpsetError("it", handler.since)
+        return handler
+
+    def _missing_in(self, node: SourceNode) -> list[Blocked]:
+        """The missing ops in the functions of a node that cannot be translated."""
+        names = list(called_functions([node]))
+        for name in names:
+            if name not in self.missing_ops:
+                function, causes = self.source.functions[name], []
+                scope = Scope(function.nodes, dict.fromkeys(function.parameters, Blocked()))
+                for inner in scope.in_order(scope.producers(function.results)):
+                    scope.done[inner.name] = []
+                    causes += self._missing_in(inner)
+                    try:
+                        self._handler(inner)
+                    except UnsupportedError as error:
+                        causes.append(_blocked(inner, error))
+                self.missing_ops[name] = Blocked(*causes)
+        return [self.missing_ops[name] for name in names]
+
+
+def _blocked(node: SourceNode, error: Flow2OnnxError) -> Blocked:
+    return error if isinstance(error, Blocked) else Blocked((node.op, node.name, error))
+
+
+@dataclass
+class _Call:
+    """A function attribute of `node`."""
+
+    translator: _Translator
+    scope: Scope
+    node: SourceNode
+    function: FunctionRef
+
+    @property
+    def source(self) -> SourceFunction:
+        if not self.function.name:
+            raise ModelError("it names no function")
+        return self.translator.source.functions[self.function.name]
+
+    def __call__(self, *arguments: Item) -> list[Item]:
+        results = self.outcomes(arguments)
+        if blockers := [result for result in results if isinstance(result, Blocked)]:
+            raise Blocked(*blockers)
+        return results  # type: ignore[return-value]
+
+    def outcomes(self, arguments: Sequence[Outcome], refs: Sequence[Ref] | None = None) -> list[Outcome]:
+        function = self.source
+        if len(arguments) != len(function.parameters):
+            raise ModelError(
+                f"it gives {len(arguments)} arguments to a function of {len(function.parameters)}"
+            )
+        given = {
+            parameter: _blocked(self.node, item) if isinstance(item, Flow2OnnxError) else item
+            for parameter, item in zip(function.parameters, arguments)
+        }
+        passed = dict(zip(reversed(function.parameters), reversed(self.node.inputs)))
+        scope = Scope(function.nodes, given, self._path(), self.scope, passed)
+        return self.translator.evaluate(scope, function.results if refs is None else refs, function.controls)
+
+    def _path(self) -> str:
+        labels = {f"branch_{n}": branch for n, branch in enumerate(self.node.attrs.get("branches", ()))}
+        label = next(key for key, value in {**self.node.attrs, **labels}.items() if value is self.function)
+        return f"{self.scope.path}{self.node.name}/{'' if self.node.op in CALLS else f'{label}/'}"

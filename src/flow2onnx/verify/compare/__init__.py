@@ -1,0 +1,1 @@
+"""Comparing the outputs of the source and the file."""

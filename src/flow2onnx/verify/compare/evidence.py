@@ -1,0 +1,108 @@
+"""Whether outputs that match show anything: any file gets a constant, empty or NaN output right."""
+
+from collections import defaultdict
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from flow2onnx.verify.compare.tolerances import distance, peak, typical
+from flow2onnx.verify.models.reference import Reference
+from flow2onnx.verify.runners import Array, Arrays
+from flow2onnx.verify.verdict import Difference, Status, Verdict
+
+_MARGIN = 3  # how many times its tolerance an output must vary by
+_MOST_EXCUSED = 0.25  # of the typical value: where most values are further off, the source is too touchy
+_CONSTANT = "is constant"
+
+
+class Evidence:
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        self._seen: dict[str, list[Array]] = defaultdict(list)
+        self._peaks: dict[str, float] = defaultdict(float)  # of the outputs that are amounts
+        self.samples = 0
+        self.differences: dict[str, Difference] = {}
+
+    def add(self, actual: Arrays, expected: Arrays) -> None:
+        """The outputs of one sample that match, or are excused."""
+        self.samples += 1
+        for name, array in expected.items():
+            if name not in actual or actual[name].shape != array.shape:
+                continue
+            gaps = distance(actual[name], array)
+            is_measured = self._reference.tolerance.measures(name, array)
+            if array.size and np.median(gaps) > (_MOST_EXCUSED * typical(array) if is_measured else 0):
+                continue
+            self._seen[name].append(array)
+            earlier = self.differences.get(name, Difference(name, True)).largest or 0.0
+            largest = float(gaps.max(initial=0, where=np.isfinite(gaps)))
+            self.differences[name] = Difference(name, True, max(largest, earlier))
+            if is_measured:
+                self._peaks[name] = max(self._peaks[name], peak(array), largest)
+
+    def is_enough(self) -> bool:
+        lacking = self._lacking(is_given=False)
+        if self._reference.is_large and self.samples > 3:
+            return self._fatal(lacking) is None
+        return not lacking
+
+    def verdict(self, *, is_given: bool) -> Verdict:
+        lacking, name = self._lacking(is_given=is_given), self._reference.name
+        differences = tuple(
+            replace(each, detail=lacking.get(key, "")) for key, each in self.differences.items()
+        )
+        samples = "the sample inputs" if is_given else f"{self.samples} sample{'s' * (self.samples != 1)}"
+        if fatal := self._fatal(lacking):
+            reason = (
+                f"the check shows nothing, as the output {fatal!r} {lacking[fatal]} on {samples}:"
+                f" pass {'other' if is_given else 'real data with'} --sample-inputs"
+            )
+            return Verdict(Status.NOT_VERIFIED, reason, name, self.samples, differences)
+        reason = f"matches {name} on {samples}"
+        shares = ((self.differences[key].largest or 0) / top for key, top in self._peaks.items() if top)
+        if share := max(shares, default=0):
+            reason += f", to within {share:.1g} of the largest value"
+        elif not any(each.largest for each in differences):
+            reason += " exactly"
+        notes = tuple(f"the output {output!r} {why} on {samples}" for output, why in lacking.items())
+        return Verdict(Status.VERIFIED, reason, name, self.samples, differences, None, notes)
+
+    def _fatal(self, lacking: dict[str, str]) -> str | None:
+        """A constant output, such as the class that all noise falls into, may stand beside a varying one."""
+        for name, why in lacking.items():
+            if why != _CONSTANT:
+                return name
+        outputs = self._seen.keys() - lacking.keys()
+        if lacking and not any(map(self._reference.depends_on_inputs, outputs)):
+            return next(iter(lacking))
+        return None
+
+    def _lacking(self, *, is_given: bool) -> dict[str, str]:
+        """What is wrong with each output that should vary, and was not seen to."""
+        source = self._reference.graph.model
+        state = source.provenance.options.get("state", {}).values()
+        names = dict.fromkeys([*(name for name in source.outputs if name not in state), *self._seen])
+        flaws = {name: self._flaw(name, self._seen[name], is_given) for name in names}
+        depends = self._reference.depends_on_inputs
+        return {name: why for name, why in flaws.items() if why and (not self._seen[name] or depends(name))}
+
+    def _flaw(self, name: str, arrays: list[Array], is_given: bool) -> str:
+        if not arrays:
+            return "hangs on ties or on rounding" if self.samples else "could not be compared"
+        if not (arrays := [array.ravel() for array in arrays if array.size]):
+            return "is empty"
+        if arrays[0].dtype.kind == "f" and not (arrays := [a for a in arrays if np.isfinite(a).any()]):
+            return "is all NaN or infinite"
+        if len(arrays) == 1:
+            (only,) = arrays
+            if only.size == 1:
+                return "" if is_given and only.item() else _CONSTANT
+            return "" if self._varies(name, only, np.roll(only, only.size // 2 | 1)) else _CONSTANT
+        return "" if any(self._varies(name, a, b) for a, b in pairwise(arrays)) else _CONSTANT
+
+    def _varies(self, name: str, first: Array, second: Array) -> bool:
+        size = min(first.size, second.size)
+        first, second, tolerance = first[:size], second[:size], self._reference.tolerance
+        slack = tolerance.slack(name, first) if tolerance.measures(name, first) else 0
+        return bool((distance(second, first) > _MARGIN * slack).any())

@@ -1,0 +1,1 @@
+"""Finding the stage, the node and the handler that cause a mismatch."""

@@ -1,0 +1,157 @@
+"""Which stage of a conversion brought a mismatch in. Each is run again, and its result is tried."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Value
+from flow2onnx.ir.edits import dependencies
+from flow2onnx.ir.graph import Origin
+from flow2onnx.onnx_file.encoder import encode
+from flow2onnx.optimizer import optimize
+from flow2onnx.optimizer.boundaries import make_channels_first
+from flow2onnx.targets import ONNXRUNTIME, lower
+from flow2onnx.verify.compare.outputs import Excuse
+from flow2onnx.verify.compare.tolerances import compare, relative_error
+from flow2onnx.verify.locate.first_divergence import Tracer
+from flow2onnx.verify.locate.inner_tensors import is_probeable, probe
+from flow2onnx.verify.models.candidate import Candidate, laid_out
+from flow2onnx.verify.models.reference import Reference
+from flow2onnx.verify.runners import Array, Arrays
+from flow2onnx.verify.runners.child_process import Child, RunError, Stopped
+from flow2onnx.verify.samples.search import Sample
+from flow2onnx.verify.settings import Boundary, Recipe
+from flow2onnx.verify.verdict import Cause
+
+_RANKS = 256  # how many of a tensor's sorted values stand for it
+
+
+@dataclass
+class Search:
+    reference: Reference
+    boundary: Boundary
+    sample: Sample
+    outputs: Sequence[str]  # those that are off
+    is_right: Callable[[Arrays], bool]
+    op_libraries: Sequence[str]
+    child: Child
+
+    def cause(self, model: Path | bytes, recipe: Recipe | None) -> Cause | Excuse | None:
+        if self._runs_right(model, self.boundary):
+            return Cause(
+                "onnxruntime",
+                "the file is right as it stands, and wrong once onnxruntime has optimized it: run it with"
+                " graph_optimization_level ORT_DISABLE_ALL, or try another --opset or --no-optimize",
+            )
+        if recipe is None:
+            return None
+
+        def is_wrong(count: int) -> bool:
+            return not self._builds_right(self._after(recipe, count))
+
+        count = 0 if is_wrong(0) else bisect.bisect_left(range(len(recipe.passes) + 1), True, 1, key=is_wrong)
+        if count > len(recipe.passes):
+            return Cause("writer", "the graph is right, but the file that was written from it is not")
+        if count:
+            return self._blame_pass(recipe, count)
+        if self.reference.graph.model.provenance.format == "onnx":
+            return Cause("reader", "the model is wrong before any pass has run: reading it changed it")
+        return self._trace(recipe.translate().opset)
+
+    def _after(self, recipe: Recipe, count: int) -> Builder:
+        b = recipe.translate()
+        make_channels_first(b, self.boundary.inputs_as_nchw, self.boundary.outputs_as_nchw)
+        optimize(b, passes=recipe.passes[:count])
+        return b
+
+    def _builds_right(self, b: Builder) -> bool:
+        names = {name: f"output {index}" for index, name in enumerate(b.model.output_names)}
+        b.model.output_names = list(names.values())  # an output may have the name of an input
+        lower(b, ONNXRUNTIME)
+        boundary = replace(self.boundary, renamed_inputs={}, renamed_outputs=names)
+        return self._runs_right(bytes(encode(b.model)), boundary)
+
+    def _runs_right(self, model: Path | bytes, boundary: Boundary) -> bool:
+        try:
+            candidate = Candidate(self.child, model, self.reference, boundary, optimized=False)
+            return self.is_right(candidate.run(self.sample.feed))
+        except Stopped:
+            raise
+        except RunError:
+            return False
+
+    def _trace(self, opset: int) -> Cause | Excuse | None:
+        reference, (feed, expected) = self.reference, self.sample
+        source, tolerance = reference.graph.model, reference.tolerance
+        with Child(environment=reference.environment()) as theirs:
+            tracer = Tracer(reference.graph, opset, feed, tolerance, self.op_libraries, self.child, theirs)
+            cause, excuse, results = tracer.trace({name: source.outputs[name] for name in self.outputs})
+        if cause:
+            return cause
+        if excuse:
+            return Excuse(excuse, results)
+        if tracer.unchecked:
+            ops = ", ".join(sorted({source.nodes[ref.node].op for ref in tracer.unchecked}))
+            return Cause(
+                "unknown",
+                f"every op that TensorFlow has agrees with it, which leaves rounding, the reader, and {ops}",
+            )
+        if not all(
+            compare(name, array, expected[name], tolerance).matches for name, array in results.items()
+        ):
+            return Cause(
+                "reader",
+                f"every handler agrees with TensorFlow on the graph as it was read, so {reference.name}"
+                f" takes the model to mean something else than the reader of {source.provenance.format} does",
+            )
+        return Cause(
+            "rounding",
+            f"no op is wrong, as every tensor is within {tolerance.relative:g} of TensorFlow's;"
+            " if that is good enough, raise --rtol or --atol",
+        )
+
+    def _blame_pass(self, recipe: Recipe, count: int) -> Cause:
+        name = recipe.passes[count - 1].name
+        origin = self._first_change(self._after(recipe, count - 1), self._after(recipe, count)) or Origin()
+        where = f", first at the {origin.op} op {origin.name!r}" if origin.name else ""
+        description = (
+            f"the optimizer pass {name!r} makes a right graph wrong{where}; --no-optimize converts without it"
+        )
+        return Cause("pass", description, name, origin.name, origin.op)
+
+    def _first_change(self, before: Builder, after: Builder) -> Origin | None:
+        """A pass may lay a tensor out anew, so one counts as kept if any earlier one has its values."""
+        feed, limit = laid_out(self.sample.feed, self.boundary), self.reference.tolerance.relative
+        earlier = defaultdict(list)
+        for array in probe(before, _tensors(before), feed, self.child).arrays.values():
+            earlier[array.size].append(_fingerprint(array))
+        values, results = _tensors(after), dict(zip(after.model.output_names, after.model.graph.outputs))
+        # Lowering changes the graph, so its edges are noted first.
+        edges = {value: (value.node.origin, dependencies(value.node)) for value in values if value.node}
+        arrays, failing = probe(after, values, feed, self.child)
+
+        def is_new(value: Value) -> bool:
+            if value not in arrays:
+                return True
+            mark = _fingerprint(arrays[value])
+            return not any(relative_error(mark, other) <= limit for other in earlier[arrays[value].size])
+
+        pending, changed = [results[name] for name in self.outputs if name in results], set()
+        while pending:
+            if (value := pending.pop()) in edges and value not in changed and is_new(value):
+                changed.add(value)
+                pending += edges[value][1]
+        return next((edges[value][0] for value in values if value in changed and value in arrays), failing)
+
+
+def _tensors(b: Builder) -> list[Value]:
+    return [value for node in b.model.graph.nodes for value in node.outputs if is_probeable(b, value)]
+
+
+def _fingerprint(array: Array) -> Array:
+    return np.sort(array, axis=None)[:: max(array.size // _RANKS, 1)].copy()

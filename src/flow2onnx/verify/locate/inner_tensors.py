@@ -1,0 +1,81 @@
+"""The inner tensors of a graph that is being built, and those of a source in TensorFlow."""
+
+import bisect
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import UNKNOWN
+from flow2onnx.ir.graph import Origin
+from flow2onnx.onnx_file.encoder import encode
+from flow2onnx.targets import ONNXRUNTIME, lower
+from flow2onnx.verify.runners import Array, Arrays
+from flow2onnx.verify.runners.child_process import Child, RunError, Stopped
+from flow2onnx.verify.runners.onnxruntime import OnnxRunner
+
+_MOST_FAILURES = 40
+
+
+class Probe(NamedTuple):
+    arrays: dict[Value, Array]
+    failing: Origin | None  # of the first node that onnxruntime fails on; no later tensor is known
+
+
+def is_probeable(b: Builder, value: object) -> bool:
+    """Whether this is a tensor that the main graph computes."""
+    if not isinstance(value, Value) or value.dtype is UNKNOWN or value.type_proto:
+        return False
+    if value.dtype.name == "bfloat16":  # which onnxruntime cannot hand to NumPy
+        return False
+    return value.node is not None and value.node.graph is b.model.graph
+
+
+def probe(b: Builder, values: Iterable[Value], feed: Arrays, child: Child) -> Probe:
+    """Uses `b` up."""
+    model, graph = b.model, b.model.graph
+    named = {f"probe {index}": value for index, value in enumerate(dict.fromkeys(values))}
+    first = len(graph.outputs)
+    for name, value in named.items():
+        b.output(value, name)
+    del graph.sink.inputs[:first], model.output_names[:first]
+    lower(b, ONNXRUNTIME)
+    nodes, outputs = graph.nodes, dict(zip(named, graph.outputs))
+    arrays: dict[Value, Array] = {}
+
+    def fails(count: int) -> bool:
+        graph.nodes = nodes[:count]
+        made = {value for node in graph.nodes for value in node.outputs}
+        model.output_names = [name for name, value in outputs.items() if value in made]
+        graph.sink.inputs = [outputs[name] for name in model.output_names]
+        if not model.output_names:
+            return False
+        try:
+            child.load(OnnxRunner, bytes(encode(model)), False)
+            arrays.update((named[name], array) for name, array in child.call("run", feed).items())
+        except Stopped:
+            raise
+        except RunError:
+            return True
+        return False
+
+    if not fails(len(nodes)):
+        return Probe(arrays, None)
+    count = bisect.bisect_left(range(len(nodes)), True, key=fails)
+    return Probe(arrays, nodes[count - 1].origin)
+
+
+def fetch(child: Child, feed: Arrays, tensors: Sequence[str]) -> Arrays:
+    """Those of the tensors that TensorFlow gives. It gives none of a branch that is not taken."""
+    arrays: Arrays = {}
+    pending, failures = [tensors], 0
+    while pending and failures < _MOST_FAILURES:
+        part = pending.pop()
+        try:
+            arrays |= child.call("evaluate", feed, part)
+        except Stopped:
+            raise
+        except RunError:
+            failures += 1
+            pending += [part[len(part) // 2 :], part[: len(part) // 2]] if len(part) > 1 else []
+    return arrays

@@ -1,0 +1,1 @@
+"""Making inputs that the source accepts."""

@@ -1,0 +1,114 @@
+"""Sizes for the dims that a model leaves open, the likeliest first."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from flow2onnx.verify.samples.values import Spec
+
+Shapes = tuple[tuple[int, ...], ...]  # one for each input
+
+_MOST_ELEMENTS = 2**22
+_COMMON = (24, 96, 224, 256, 512, 1024, 4096, 16000, 48000)
+
+
+def candidates(
+    specs: Sequence[Spec], turn: int, is_large: bool, mentioned: Sequence[int], rng: np.random.Generator
+) -> Iterator[Shapes]:
+    """Endless. Each turn (0 to 2) starts with other sizes. `mentioned` may grow, by the numbers in errors."""
+    fixed = [dim for spec in specs for dim in spec.shape or () if isinstance(dim, int)]
+    least = _fill(specs, 1, (1, 1, 1))
+    room = max(_MOST_ELEMENTS, 3 * _elements(least))
+    plans = itertools.chain(_ladder(specs, turn, is_large, fixed), _guesses(specs, fixed, mentioned, rng))
+    return (shapes for shapes in plans if _elements(shapes) <= room)
+
+
+def _elements(shapes: Shapes) -> float:
+    return sum(np.prod(shape, dtype=float) for shape in shapes)
+
+
+def open_length(specs: Sequence[Spec], shapes: Shapes) -> int:
+    """The size of the one dim, beside the batch, that a model of sequences leaves open. Else 0."""
+    dims = (pair for spec, shape in zip(specs, shapes) for pair in zip((spec.shape or ())[1:], shape[1:]))
+    lengths = [size for dim, size in dims if not isinstance(dim, int)]
+    return lengths[0] if len(lengths) == 1 else 0
+
+
+def _is_signal(specs: Sequence[Spec]) -> bool:
+    """Whether the model may take sound, of which a few values tell nothing."""
+    shape = specs[0].shape if len(specs) == 1 and specs[0].dtype.kind == "f" else None
+    return bool(shape and len(shape) <= 2 and not isinstance(shape[-1], int))
+
+
+def _ladder(specs: Sequence[Spec], turn: int, is_large: bool, fixed: Sequence[int]) -> Iterator[Shapes]:
+    rank = max((len(spec.shape or ()) for spec in specs), default=0)
+    batch = ((2, 1, 3) if is_large else (3, 2, 1) if rank > 2 else (19, 6, 1))[turn]
+    # Odd sizes show the faults of padding, and unequal ones those of axes.
+    if _is_signal(specs):
+        first = (
+            ((16001,) * 3, (4000,) * 3, (700,) * 3)
+            if is_large and rank < 2
+            else ((403,) * 3, (128,) * 3, (9,) * 3)
+        )
+    elif is_large and rank > 3:
+        first = ((67, 93, 19), (96, 64, 32), (40, 33, 9))
+    else:
+        first = ((45, 18, 7) if rank < 4 else (13, 18, 7), (24, 15, 8), (6, 5, 3))
+    yield _fill(specs, batch, first[turn])
+    for stride in (8, 32, 128):
+        multiples = ((2, 3, 1), (3, 2, 2), (1, 1, 1))[turn]
+        yield _fill(specs, batch, [stride * multiple for multiple in multiples])
+    yield _fill(specs, 1, first[turn])
+    yield _fill(specs, (12, 24, 36)[turn], first[turn])
+    for size in ((6, 4, 2)[turn], *dict.fromkeys(fixed)):
+        yield _fill(specs, size, [size] * 3)
+        yield _fill(specs, batch, [size] * 3)
+    for size in _COMMON[turn:]:
+        yield _fill(specs, min(batch, 2), [size] * 3)
+    for unknown_rank in (4, 1, 3, 0) if any(spec.shape is None for spec in specs) else ():
+        for size in (3, 32):
+            yield _fill(specs, batch, [size, size, 3], unknown_rank)
+
+
+def _guesses(
+    specs: Sequence[Spec], fixed: Sequence[int], mentioned: Sequence[int], rng: np.random.Generator
+) -> Iterator[Shapes]:
+
+    def draw(choices: Sequence[int] | np.ndarray) -> list[int]:
+        return [int(size) for size in rng.choice(choices, 4)]
+
+    for attempt in itertools.count():
+        pool = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, *fixed, *mentioned[-8:]]
+        few = rng.choice(pool, 2)  # so that dims often agree
+        choices = few if attempt % 2 else pool
+        batch, *sizes = draw(choices)
+        if attempt % 4 < 2:
+            yield _fill(specs, batch, sizes)
+        else:
+            named: dict[str, int] = {}
+            yield tuple(
+                _fill([spec], batch if attempt % 8 < 4 else draw(choices)[0], draw(choices), named=named)[0]
+                for spec in specs
+            )
+
+
+def _fill(
+    specs: Sequence[Spec],
+    batch: int,
+    sizes: Sequence[int],
+    rank: int = 2,
+    named: dict[str, int] | None = None,
+) -> Shapes:
+    """The first axis is the batch. The other open dims of each input take `sizes` in turn."""
+    named = {} if named is None else named
+    shapes = []
+    for spec in specs:
+        dims = [None] * rank if spec.shape is None else spec.shape
+        has_batch = len(dims) > 1 or not _is_signal(specs)
+        others, shape = itertools.cycle(sizes), []
+        for axis, dim in enumerate(dims):
+            size = dim if isinstance(dim, int) else batch if axis == 0 and has_batch else next(others)
+            shape.append(named.setdefault(dim, size) if isinstance(dim, str) else size)
+        shapes.append(tuple(shape))
+    return tuple(shapes)
