@@ -20,7 +20,10 @@ def custom_op_handler(node: SourceNode, domain: str) -> Handler:
         inputs = [value for item in arguments for value in (item if isinstance(item, list) else [item])]
         b.model.domains.setdefault(domain, 1)
         b.note(f"{node.op} is kept as a custom op in the domain {domain}, which the runtime must provide")
-        dtypes = _output_dtypes(node, attrs, inputs)
+        if signature := signature_of(node.op):
+            dtypes = signature.output_dtypes(attrs)
+        else:
+            dtypes = [attrs.get("T", inputs[0].dtype if inputs else None)]
         plain = {name: value for name, value in attrs.items() if _is_plain(value) and name != "domain"}
         outputs = b.ops(node.op, len(dtypes), *inputs, domain=domain, **plain)
         return [b.assume(output, None, dtype) for output, dtype in zip(outputs, dtypes)]
@@ -31,17 +34,3 @@ def custom_op_handler(node: SourceNode, domain: str) -> Handler:
 def _is_plain(value: Any) -> bool:
     items = value if isinstance(value, list | tuple) else [value]
     return isinstance(value, np.ndarray) or all(isinstance(item, int | float | str) for item in items)
-
-
-def _output_dtypes(node: SourceNode, attrs: dict[str, Any], inputs: list[Value]) -> list[Any]:
-    signature = signature_of(node.op)
-    if signature is None:
-        return [attrs.get("T", inputs[0].dtype if inputs else None)]
-    dtypes = []
-    for argument in signature.outputs:
-        if argument.type_list_attr:
-            dtypes += attrs[argument.type_list_attr]
-        else:
-            dtype = attrs.get(argument.type_attr) if argument.dtype is None else argument.dtype
-            dtypes += [dtype] * (attrs[argument.number_attr] if argument.number_attr else 1)
-    return dtypes

@@ -16,7 +16,7 @@ _WRITE = re.compile(
     r"|(Resource)?Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)|Rng(ReadAnd)?Skip"
     r"|LookupTable(Insert|Remove|Import)(V2)?|TensorArray(Write|Scatter|Split)V3"
 )
-_HANDING_ON = frozenset({"Identity", "IdentityN", "RefIdentity", *LOOPS})
+_PASS_THROUGH = frozenset({"Identity", "IdentityN", "RefIdentity", *LOOPS})
 
 
 @cache
@@ -74,7 +74,7 @@ def running_nodes(scope: Scope, roots: Sequence[str]) -> list[SourceNode]:
 
 
 def _resources_behind(start: Scope, ref: Ref) -> Iterator[str]:
-    """The resources that a handle may be. One that a call or a branch gives may be any that it took."""
+    """The resources that a handle may refer to. The result of a call may be any of its arguments."""
     pending = [(start, ref)]
     seen = set()
     while pending:
@@ -85,7 +85,7 @@ def _resources_behind(start: Scope, ref: Ref) -> Iterator[str]:
         if scope.caller and ref in scope.arguments:
             pending.append((scope.caller, scope.arguments[ref]))
         elif node := scope.nodes.get(ref.node):
-            if node.op in _HANDING_ON or is_write(node.op):
+            if node.op in _PASS_THROUGH or is_write(node.op):
                 pending += [(scope, inner) for inner in node.inputs[ref.output : ref.output + 1]]
             elif any(called_functions([node])):
                 pending += [(scope, inner) for inner in node.inputs]

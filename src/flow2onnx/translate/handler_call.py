@@ -8,7 +8,7 @@ import numpy as np
 from flow2onnx.builder import Builder
 from flow2onnx.errors import Flow2OnnxError, InternalError, ModelError, UnsupportedError
 from flow2onnx.ir import Value
-from flow2onnx.readers.signatures import Argument, OpSignature, signature_of
+from flow2onnx.readers.signatures import OpSignature, signature_of
 from flow2onnx.readers.source import FunctionRef, SourceNode
 from flow2onnx.translate.registry import Handler
 from flow2onnx.translate.values import Composite, Function, Item
@@ -32,15 +32,15 @@ def call_handler(
     if handler.attributes is not None:
         _refuse_unhandled(node, signature, handler.attributes)
     wanted = {
-        name: _bound(value, function_for)
+        name: _with_functions(value, function_for)
         for name, value in attrs.items()
         if handler.attributes is None or name in handler.attributes
     }
-    arguments = _grouped(inputs, signature, attrs) if signature else inputs
+    arguments = _group_lists(inputs, signature, attrs) if signature else inputs
     try:
         result = handler.function(b, *arguments, **wanted)
         outputs = [result] if isinstance(result, Value | Composite) else list(result or ())
-        if not all(isinstance(output, Value | Composite) or _is_failure(output) for output in outputs):
+        if not all(isinstance(output, Value | Composite | Flow2OnnxError) for output in outputs):
             raise TypeError(f"it returned {result!r}, which is no Value")
     except (Flow2OnnxError, MemoryError, RecursionError):
         raise
@@ -57,11 +57,7 @@ def call_handler(
     return _in_declared_types(b, outputs, signature, attrs) if signature else outputs
 
 
-def _is_failure(output: object) -> bool:
-    return isinstance(output, Flow2OnnxError)
-
-
-def _bound(value: Any, function_for: Callable[[FunctionRef], Function]) -> Any:
+def _with_functions(value: Any, function_for: Callable[[FunctionRef], Function]) -> Any:
     if isinstance(value, list) and value and isinstance(value[0], FunctionRef):
         return [function_for(item) for item in value]
     return function_for(value) if isinstance(value, FunctionRef) else value
@@ -82,7 +78,7 @@ def _refuse_unhandled(node: SourceNode, signature: OpSignature | None, handled: 
         raise UnsupportedError(f"its attribute {name}={value!r:.60} is not supported")
 
 
-def _grouped(inputs: Sequence[Item], signature: OpSignature, attrs: Mapping[str, Any]) -> list[Any]:
+def _group_lists(inputs: Sequence[Item], signature: OpSignature, attrs: Mapping[str, Any]) -> list[Any]:
     lists = [argument for argument in signature.inputs if argument.number_attr or argument.type_list_attr]
     arguments: list[Any] = []
     start = 0
@@ -91,18 +87,13 @@ def _grouped(inputs: Sequence[Item], signature: OpSignature, attrs: Mapping[str,
             arguments += inputs[start : start + 1]
             start += 1
         else:
-            count = len(inputs) - len(signature.inputs) + 1 if len(lists) == 1 else _length(argument, attrs)
+            rest = len(inputs) - len(signature.inputs) + 1
+            count = rest if len(lists) == 1 else signature.count(argument, attrs)
             arguments.append(list(inputs[start : start + count]))
             start += max(count, 0)
     if start != len(inputs):
         raise ModelError(f"it has {len(inputs)} inputs, and should have {start}")
     return arguments
-
-
-def _length(argument: Argument, attrs: Mapping[str, Any]) -> int:
-    if argument.type_list_attr:
-        return len(attrs.get(argument.type_list_attr, ()))
-    return int(attrs.get(argument.number_attr, 0)) if argument.number_attr else 1
 
 
 def _in_declared_types(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from flow2onnx.builder import Builder
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.ir import Value
-from flow2onnx.readers.source import SourceInput
+from flow2onnx.readers.source import Ref, SourceInput
 
 _AXIS_NAMES = {
     2: ("batch", "length"),
@@ -16,16 +16,16 @@ _AXIS_NAMES = {
 }
 
 
-def declare_inputs(b: Builder, inputs: Sequence[SourceInput]) -> list[Value]:
+def declare_inputs(b: Builder, inputs: Sequence[SourceInput]) -> dict[Ref, Value]:
     """Dims of different inputs get different names: in ONNX, one name is a promise of one size."""
     dynamic = [source for source in inputs if source.shape and None in source.shape]
-    values: list[Value] = []
+    values = {}
     prefixes: set[str] = set()
     for source in inputs:
         if source.dtype.kind == "c" or source.dtype.names:
             kind = "complex" if source.dtype.kind == "c" else "no plain tensor"
             raise UnsupportedError(
-                f"the input {source.name!r} is {kind}, which onnxruntime cannot be fed;"
+                f"the input {source.name!r} is {kind}, which an ONNX model cannot take;"
                 " export the model with real tensors as its inputs"
             )
         prefix = re.sub(r"\W", "_", source.name.removesuffix(":0")) + "_" if len(dynamic) > 1 else ""
@@ -36,7 +36,7 @@ def declare_inputs(b: Builder, inputs: Sequence[SourceInput]) -> list[Value]:
             prefix + name if dim is None else dim
             for dim, name in zip(source.shape, _axis_names(source.shape))
         ]
-        values.append(b.input(source.dtype, shape, source.name))
+        values[source.ref] = b.input(source.dtype, shape, source.name)
     return values
 
 

@@ -1,4 +1,4 @@
-"""What a model's functions come to once they are inlined, worked out before any of them is."""
+"""Limits on a model's size and nesting with its functions inlined. They are checked before inlining."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -42,7 +42,7 @@ def check_depth(what: str, depth: int, limit: int) -> None:
 
 
 def subgraph_of(parent: Graph) -> Graph:
-    """Counted as they are made, as a branch on a constant makes none."""
+    """A new subgraph. Depth is checked only here, because a branch on a constant makes no subgraph."""
     depth, outer = 1, parent
     while outer.parent:
         depth, outer = depth + 1, outer.parent
@@ -69,8 +69,8 @@ def check_limits(source: SourceModel) -> None:
         total = _Extent()
         for node in nodes:
             total = total._replace(nodes=total.nodes + 1)
-            callees = [of_function(name, callers) for name in called_functions([node])]
-            for inner in callees:
+            for name in called_functions([node]):
+                inner = of_function(name, callers)
                 total = _Extent(
                     total.nodes + inner.nodes,
                     max(total.calls, inner.calls + 1),

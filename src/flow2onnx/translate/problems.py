@@ -1,34 +1,51 @@
 """All that keeps a model from converting, gathered into one error."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from flow2onnx.errors import Flow2OnnxError, ModelError, OpsetError, UnsupportedError
 
 NO_HANDLER = "no handler; write one as a plug-in (--plugin), or keep it as a custom op (--custom-ops)"
 
 
+class Obstacle(NamedTuple):
+    """A node that cannot be converted, and why."""
+
+    op: str
+    node: str
+    error: Flow2OnnxError
+
+
 class Blocked(Flow2OnnxError):
-    """Stands in for a value that could not be made. The cause is already among the `Problems`."""
+    """Stands in for a value that could not be made. Its arguments are Obstacles and other Blocked values."""
 
 
-class Problems:
-    def __init__(self) -> None:
-        self._nodes: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-        self._errors: list[Flow2OnnxError] = []
+def obstacles_behind(outcomes: Iterable[object]) -> list[Obstacle]:
+    blocked = [outcome for outcome in outcomes if isinstance(outcome, Blocked)]
+    obstacles, seen = [], set(blocked)
+    for value in blocked:  # the list grows as we go
+        for cause in value.args:
+            if isinstance(cause, Obstacle):
+                obstacles.append(cause)
+            elif cause not in seen:
+                seen.add(cause)
+                blocked.append(cause)
+    return obstacles
 
-    def add(self, op: str, node: str, error: Flow2OnnxError) -> None:
-        self._nodes[op, str(error)][node] = None
-        self._errors.append(error)
 
-    def error(self) -> Flow2OnnxError:
-        lines = []
-        for (op, why), nodes in sorted(self._nodes.items()):
-            count = "1 node:" if len(nodes) == 1 else f"{len(nodes)} nodes, such as"
-            lines.append(f"  {op} ({count} {next(iter(nodes))}): {why}")
-        opsets = {error.needed for error in self._errors if isinstance(error, OpsetError)}
-        if len(opsets) > 1:
-            lines.append(f"--opset {max(opsets)} covers every need of an opset above.")
-        is_broken = all(isinstance(error, ModelError) for error in self._errors)
-        return (ModelError if is_broken else UnsupportedError)(
-            "\n".join(["cannot convert these ops:", *lines])
-        )
+def raise_if_blocked(outcomes: Iterable[object]) -> None:
+    if not (obstacles := obstacles_behind(outcomes)):
+        return
+    groups: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for op, node, error in obstacles:
+        groups[op, str(error)][node] = None
+    lines = ["cannot convert these ops:"]
+    for (op, why), nodes in sorted(groups.items()):
+        count = "1 node:" if len(nodes) == 1 else f"{len(nodes)} nodes, such as"
+        lines.append(f"  {op} ({count} {next(iter(nodes))}): {why}")
+    opsets = {obstacle.error.needed for obstacle in obstacles if isinstance(obstacle.error, OpsetError)}
+    if len(opsets) > 1:
+        lines.append(f"--opset {max(opsets)} covers every need of an opset above.")
+    is_broken = all(isinstance(obstacle.error, ModelError) for obstacle in obstacles)
+    raise (ModelError if is_broken else UnsupportedError)("\n".join(lines))

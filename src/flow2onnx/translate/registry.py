@@ -21,6 +21,7 @@ class Handler:
     function: Callable[..., Any]
     since: int
     on: type | None
+    refusal: str = ""  # why the op is never converted, if so
 
     @property
     def name(self) -> str:
@@ -67,6 +68,12 @@ def tf_op(
         return function
 
     return register
+
+
+def refuse(ops: str, reason: str) -> None:
+    """Register ops, separated by spaces, that are always refused. `reason` also names the way out."""
+    for op in ops.split():
+        _HANDLERS.setdefault(op, {})[None] = Handler(op, refuse, 0, None, reason)
 
 
 def load_built_in_handlers() -> None:

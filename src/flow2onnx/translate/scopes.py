@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.readers.source import Ref, SourceNode
 from flow2onnx.translate.limits import BrokenGraphError
-from flow2onnx.translate.problems import Blocked
+from flow2onnx.translate.problems import Blocked, Obstacle
 from flow2onnx.translate.values import Outcome
 
 
@@ -29,14 +29,14 @@ class Scope:
             return outputs
         if not 0 <= ref.output < len(outputs):
             error = UnsupportedError(f"its output {ref.output} is not supported")
-            return Blocked((self.nodes[ref.node].op, ref.node, error))
+            return Blocked(Obstacle(self.nodes[ref.node].op, ref.node, error))
         return outputs[ref.output]
 
     def producers(self, refs: Sequence[Ref]) -> list[str]:
         return [ref.node for ref in refs if ref not in self.given]
 
     def in_order(self, roots: Sequence[str], *, with_controls: bool = False) -> Iterator[SourceNode]:
-        """What `roots` need and is not done yet. The caller marks each node as done."""
+        """The nodes that `roots` need, producers first. The caller must enter each one in `done`."""
         pending = [(name, False) for name in reversed(roots)]
         entered = set()
         while pending:

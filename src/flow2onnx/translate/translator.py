@@ -1,10 +1,10 @@
 """From the source graph to ONNX: walk back from the outputs, and call each node's handler.
 
-A value that cannot be made is a `Blocked`, whose arguments are its causes: other `Blocked` values, and
-problems. So a refusal lists all that the outputs need, and nothing else.
+A value that cannot be made becomes a `Blocked`, which remembers its causes, and the walk goes on. So a
+refusal lists every obstacle that the outputs depend on, and no other.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -21,14 +21,14 @@ from flow2onnx.translate.effects import Effects, is_write, resource_key, running
 from flow2onnx.translate.handler_call import call_handler
 from flow2onnx.translate.inputs import declare_inputs
 from flow2onnx.translate.limits import BRANCHES, CALLS, LOOPS, BrokenGraphError, check_count, check_limits
-from flow2onnx.translate.problems import NO_HANDLER, Blocked, Problems
+from flow2onnx.translate.problems import NO_HANDLER, Blocked, Obstacle, raise_if_blocked
 from flow2onnx.translate.random_seeds import with_random_seeds
 from flow2onnx.translate.registry import Handler, handler_for, registered_ops
 from flow2onnx.translate.scopes import Scope
 from flow2onnx.translate.v1_control_flow import with_structured_control_flow
 from flow2onnx.translate.values import Item, Outcome
 
-# These hand each input on by itself, so one that is blocked need not block the other outputs.
+# These ops pass each input on separately, so a blocked input need not block all of their outputs.
 _TRANSPARENT = CALLS | BRANCHES | LOOPS | {"IdentityN"}
 
 # Told of each translated node: its path through the calls, its handler, its inputs and its outputs.
@@ -60,9 +60,9 @@ def translate(
         results = translator.run()
         if translator.effects.writes.keys() <= changing.keys():
             break
-        # What was taken for a constant is none. That does no harm if no output depends on it.
+        # A variable that was taken for a constant is written. Start again, to see if an output reads it.
         changing = changing | translator.effects.writes
-    _refuse_blocked(results)
+    raise_if_blocked(results)
     for name, result in zip(source.outputs, results):
         if not isinstance(result, Value):
             raise UnsupportedError(
@@ -73,20 +73,6 @@ def translate(
     if any(node.subgraphs for node in b.graph.nodes):
         drop_unused_outputs(b.graph)
     return b
-
-
-def _refuse_blocked(outcomes: Iterable[object]) -> None:
-    causes: list[Blocked] = [outcome for outcome in outcomes if isinstance(outcome, Blocked)]
-    problems, seen = Problems(), set(causes)
-    for blocked in causes:
-        for cause in blocked.args:
-            if not isinstance(cause, Blocked):
-                problems.add(*cause)
-            elif cause not in seen:
-                seen.add(cause)
-                causes.append(cause)
-    if causes:
-        raise problems.error()
 
 
 @dataclass
@@ -107,9 +93,7 @@ class _Translator:
 
     def run(self) -> list[Outcome]:
         source = self.source
-        scope = Scope(
-            source.nodes, dict(zip((i.ref for i in source.inputs), declare_inputs(self.b, source.inputs)))
-        )
+        scope = Scope(source.nodes, declare_inputs(self.b, source.inputs))
         self.is_initializing = True
         self.evaluate(scope, [], source.initializers)
         self.is_initializing = False
@@ -119,7 +103,7 @@ class _Translator:
         roots = scope.producers(results)
         if self.is_initializing:
             self._translate_all(scope, [*controls, *roots])
-            _refuse_blocked(scope.done[name] for name in controls)
+            raise_if_blocked(scope.done[name] for name in controls)
         else:
             self._translate_all(scope, roots)
             self._find_writes(scope, [*controls, *roots])
@@ -179,6 +163,8 @@ class _Translator:
             return custom_op_handler(node, "")
         if handler is None:
             raise UnsupportedError(NO_HANDLER)
+        if handler.refusal:
+            raise UnsupportedError(handler.refusal)
         if handler.since > self.b.opset:
             raise OpsetError("it", handler.since)
         return handler
@@ -202,7 +188,7 @@ class _Translator:
 
 
 def _blocked(node: SourceNode, error: Flow2OnnxError) -> Blocked:
-    return error if isinstance(error, Blocked) else Blocked((node.op, node.name, error))
+    return error if isinstance(error, Blocked) else Blocked(Obstacle(node.op, node.name, error))
 
 
 @dataclass
@@ -243,4 +229,5 @@ class _Call:
     def _path(self) -> str:
         labels = {f"branch_{n}": branch for n, branch in enumerate(self.node.attrs.get("branches", ()))}
         label = next(key for key, value in {**self.node.attrs, **labels}.items() if value is self.function)
-        return f"{self.scope.path}{self.node.name}/{'' if self.node.op in CALLS else f'{label}/'}"
+        path = f"{self.scope.path}{self.node.name}/"
+        return path if self.node.op in CALLS else f"{path}{label}/"

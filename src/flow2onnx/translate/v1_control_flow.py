@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 from flow2onnx.readers.source import FunctionRef, Ref, SourceFunction, SourceModel, SourceNode
 from flow2onnx.translate.limits import DEEPEST_SUBGRAPHS, check_depth
 
-_MARKS = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter"})
+_V1_OPS = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter"})
 
 
 class _Level(NamedTuple):
@@ -29,14 +29,13 @@ def with_structured_control_flow(source: SourceModel) -> SourceModel:
     functions = dict(source.functions)
 
     def structured(nodes: Mapping[str, SourceNode], given: Iterable[Ref]) -> Mapping[str, SourceNode]:
-        has_marks = any(node.op in _MARKS for node in nodes.values())
-        return _Structurer(nodes, set(given), functions).run() if has_marks else nodes
+        has_v1_ops = any(node.op in _V1_OPS for node in nodes.values())
+        return _Structurer(nodes, set(given), functions).run() if has_v1_ops else nodes
 
     for name, function in source.functions.items():
         functions[name] = replace(function, nodes=structured(function.nodes, function.parameters))
-    return replace(
-        source, nodes=structured(source.nodes, (i.ref for i in source.inputs)), functions=functions
-    )
+    nodes = structured(source.nodes, (i.ref for i in source.inputs))
+    return replace(source, nodes=nodes, functions=functions)
 
 
 def _kind(node: SourceNode) -> str:
@@ -95,13 +94,13 @@ class _Structurer:
             node = self.nodes[name]
             refs = [ref for ref in node.inputs if ref not in self.given and ref != self._back_edge(node)]
             if is_ready:
-                self._place(node, refs)
+                self._assign_context(node, refs)
             elif name not in entered:
                 entered.add(name)
                 needed = [*(ref.node for ref in refs), *node.controls]
                 pending += [(name, True), *((other, False) for other in needed if other in self.nodes)]
 
-    def _place(self, node: SourceNode, refs: list[Ref]) -> None:
+    def _assign_context(self, node: SourceNode, refs: list[Ref]) -> None:
         kind, around = _kind(node), [self._context_of(ref) for ref in refs]
         context = max(
             [*around, *(self.contexts.get(name, ()) for name in node.controls)], key=len, default=()
@@ -167,12 +166,8 @@ class _Structurer:
             if own[: len(context)] == context:
                 node = self.nodes[name]
                 if _kind(node) in ("Switch", "Enter", "LoopCond", "NextIteration") and node.inputs:
-                    is_ours = len(own) == len(context)
-                    node = (
-                        replace(_copy(name, node.inputs[0], node.inputs[0]), controls=node.controls)
-                        if is_ours
-                        else node
-                    )
+                    if len(own) == len(context):  # it belongs to this level, where it only passes a value on
+                        node = replace(_copy(name, node.inputs[0], node.inputs[0]), controls=node.controls)
                 nodes[name] = node
                 pending += [*node.inputs, *node.controls]
             elif isinstance(item, str):

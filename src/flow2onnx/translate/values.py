@@ -13,7 +13,7 @@ from flow2onnx.readers.source import Ref, SourceFunction
 class Composite(ABC):
     """A TensorFlow value that ONNX has no type for: a complex tensor, a tensor list, a table.
 
-    It exists only during translation, and holds ordinary tensors, which is how it crosses If and Loop.
+    It exists only during translation, and holds ordinary tensors, which If and Loop can carry.
     """
 
     kind: str  # what a message calls it, such as "a complex tensor"
@@ -30,7 +30,7 @@ class Composite(ABC):
 
 
 Item: TypeAlias = Value | Composite
-# Calls, branches and loops hand on a value that could not be made: it matters only if an output needs it.
+# An error stands for a value that could not be made. It is passed on, and matters if an output needs it.
 Outcome: TypeAlias = Item | Flow2OnnxError
 
 
@@ -43,4 +43,4 @@ class Function(Protocol):
     def __call__(self, *arguments: Item) -> list[Item]: ...
 
     def outcomes(self, arguments: Sequence[Outcome], refs: Sequence[Ref] | None = None) -> list[Outcome]:
-        """The results, or these tensors of the body. Each fails by itself."""
+        """The results, or the body's tensors `refs`. One that cannot be made is an error in the list."""

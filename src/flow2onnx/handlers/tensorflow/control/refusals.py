@@ -1,11 +1,9 @@
 """What ONNX has no form for: input pipelines, and loose parts of TensorFlow 1 control flow."""
 
-from typing import Any, NoReturn
-
 from flow2onnx.builder import Builder
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.ir import Value
-from flow2onnx.translate.registry import tf_op
+from flow2onnx.translate.registry import refuse, tf_op
 from flow2onnx.translate.values import Item, Outcome
 
 _UNSTRUCTURED = "it belongs to no whole conditional or loop; put the inputs and outputs outside of those"
@@ -27,15 +25,10 @@ def merge(b: Builder, items: list[Item]) -> tuple[Item, Value]:
     return items[0], b.const(0)
 
 
-@tf_op("Enter", "Exit", "LoopCond", "NextIteration")
-def part_of_a_frame(b: Builder, x: Item, **_: Any) -> NoReturn:
-    raise UnsupportedError(_UNSTRUCTURED)
-
-
-@tf_op("FIFOQueueV2", "PaddingFIFOQueueV2", "RandomShuffleQueueV2", "IteratorV2", "OneShotIterator")
-@tf_op("QueueDequeueV2", "QueueDequeueManyV2", "QueueDequeueUpToV2", "IteratorGetNext")
-def input_pipeline(b: Builder, *inputs: Item, **_: Any) -> NoReturn:
-    raise UnsupportedError(
-        "an ONNX model is fed by its caller, not by a queue or an iterator; name the tensors that come out of"
-        " it in --inputs, as in --inputs IteratorGetNext:0"
-    )
+refuse("Enter Exit LoopCond NextIteration", _UNSTRUCTURED)
+refuse(
+    "FIFOQueueV2 PaddingFIFOQueueV2 RandomShuffleQueueV2 IteratorV2 OneShotIterator"
+    " QueueDequeueV2 QueueDequeueManyV2 QueueDequeueUpToV2 IteratorGetNext",
+    "an ONNX model is fed by its caller, not by a queue or an iterator; name the tensors that come out of"
+    " it in --inputs, as in --inputs IteratorGetNext:0",
+)

@@ -54,10 +54,10 @@ def _aligned(
     shape = with_rank(b, left[0], left[2])[1]
     present, groups = distinct(b, b.concat([ravel(b, side[0], shape) for side in (left, right)], 0))
     middle, size = b.dim(left[1], 0), b.shape(present)
-    places = b.slice(groups, [0], [middle]), b.slice(groups, [middle], b.shape(groups))
-    has_left, has_right = (flags_at(b, at, size) for at in places)
+    positions = b.slice(groups, [0], [middle]), b.slice(groups, [middle], b.shape(groups))
+    has_left, has_right = (flags_at(b, at, size) for at in positions)
     zeros = b.expand(zero_of(b, left[1].dtype), size)
-    values = [scatter_rows(b, zeros, at, side[1]) for at, side in zip(places, (left, right))]
+    values = [scatter_rows(b, zeros, at, side[1]) for at, side in zip(positions, (left, right))]
     return unravel(b, present, shape), values, has_left & has_right
 
 
@@ -98,14 +98,14 @@ def _reduce(
 
 
 def _reduce_to_sparse(reduction: str, b: Builder, *inputs: Value, keep_dims: bool) -> list[Value]:
-    places, values, shape = _reduce(reduction, b, *inputs, keep_dims=keep_dims)
-    return [unravel(b, places, shape), values, shape]
+    positions, values, shape = _reduce(reduction, b, *inputs, keep_dims=keep_dims)
+    return [unravel(b, positions, shape), values, shape]
 
 
 def _reduce_to_dense(reduction: str, b: Builder, *inputs: Value, keep_dims: bool) -> Value:
-    places, values, shape = _reduce(reduction, b, *inputs, keep_dims=keep_dims)
+    positions, values, shape = _reduce(reduction, b, *inputs, keep_dims=keep_dims)
     zeros = b.reshape(b.expand(zero_of(b, values.dtype), shape), [-1])
-    return b.reshape(scatter_rows(b, zeros, places, values), shape)
+    return b.reshape(scatter_rows(b, zeros, positions, values), shape)
 
 
 for _op, _reduction in (("Sum", "add"), ("Max", "max")):

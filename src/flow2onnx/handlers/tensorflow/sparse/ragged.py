@@ -39,14 +39,14 @@ def to_dense(
     def size(given: Value, needed: Value) -> Value:
         return b.where(given < 0, needed, given)
 
-    # The place of each cell in the next level. -1 stands for padding, and finds an empty row there.
-    places = b.range(size(wanted[0], b.dim(levels[0], 0)))
-    places = b.where(places < b.dim(levels[0], 0), places, -1)
+    # The position of each cell in the next level. -1 stands for padding, and finds an empty row there.
+    positions = b.range(size(wanted[0], b.dim(levels[0], 0)))
+    positions = b.where(positions < b.dim(levels[0], 0), positions, -1)
     for lengths, width in zip(levels, wanted[1:]):
-        columns, places = b.range(size(width, largest(b, lengths))), b.unsqueeze(places, [-1])
-        is_filled = columns < b.gather(b.vector([lengths, 0]), places)
-        places = b.where(is_filled, b.gather(splits_from_lengths(b, lengths), places) + columns, -1)
-    return b.gather(b.concat([values, b.expand(fill, [1, trailing_dims(b, values, 1)])], 0), places)
+        columns, positions = b.range(size(width, largest(b, lengths))), b.unsqueeze(positions, [-1])
+        is_filled = columns < b.gather(b.vector([lengths, 0]), positions)
+        positions = b.where(is_filled, b.gather(splits_from_lengths(b, lengths), positions) + columns, -1)
+    return b.gather(b.concat([values, b.expand(fill, [1, trailing_dims(b, values, 1)])], 0), positions)
 
 
 def _row_lengths(b: Builder, partitions: list[Value], kinds: list[str]) -> list[Value]:
@@ -88,15 +88,15 @@ def gather(b: Builder, nested_splits: list[Value], values: Value, indices: Value
     for outer, size in pairwise(sizes):
         count *= outer
         results.append(b.range(count + 1) * size)
-    places = b.reshape(indices, [-1])
+    positions = b.reshape(indices, [-1])
     for splits in nested_splits:
-        starts, lengths = (b.gather(part, places) for part in starts_and_lengths(b, splits))
+        starts, lengths = (b.gather(part, positions) for part in starts_and_lengths(b, splits))
         rows, columns = cells(b, lengths)
         results.append(splits_from_lengths(b, lengths))
-        places = b.gather(starts, rows) + columns
+        positions = b.gather(starts, rows) + columns
     # A scalar index picks one row, which needs no splits of its own.
     kept = results if indices.rank else results[1:]
-    return [*(b.cast(splits, nested_splits[0].dtype) for splits in kept), b.gather(values, places)]
+    return [*(b.cast(splits, nested_splits[0].dtype) for splits in kept), b.gather(values, positions)]
 
 
 @tf_op("RaggedFillEmptyRows")

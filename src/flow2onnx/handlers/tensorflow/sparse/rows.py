@@ -30,7 +30,7 @@ def cells(b: Builder, lengths: Value) -> tuple[Value, Value]:
 
 
 def columns_from_rows(b: Builder, rows: Value, lengths: Value) -> Value:
-    """The column of each value, where `rows` never fall."""
+    """The column of each value, given `rows` in ascending order."""
     return b.range(b.dim(rows, 0)) - b.gather(splits_from_lengths(b, lengths), rows)
 
 

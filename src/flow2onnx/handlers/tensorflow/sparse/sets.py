@@ -20,13 +20,13 @@ from flow2onnx.translate.registry import tf_op
 
 class _Sets(NamedTuple):
     members: Value
-    owners: Value  # the number of each member's set
+    row_ids: Value  # the number of each member's set
     shape: Value  # of the tensor of sets
 
 
 def _dense(b: Builder, x: Value) -> _Sets:
-    owners = b.range(b.op("Size", x)) / b.op("Max", b.dim(x, -1), 1)
-    return _Sets(b.reshape(x, [-1]), owners, b.slice(b.shape(x), [0], [-1]))
+    row_ids = b.range(b.op("Size", x)) / b.op("Max", b.dim(x, -1), 1)
+    return _Sets(b.reshape(x, [-1]), row_ids, b.slice(b.shape(x), [0], [-1]))
 
 
 def _sparse(b: Builder, indices: Value, values: Value, shape: Value) -> _Sets:
@@ -38,10 +38,10 @@ def _combine(b: Builder, left: _Sets, right: _Sets, operation: str) -> tuple[_Se
     """The resulting sets, and the size of each."""
     values, codes = distinct(b, b.concat([left.members, right.members], 0))
     base = b.op("Max", b.dim(values, 0), 1)
-    keys, places = distinct(b, b.concat([left.owners, right.owners], 0) * base + codes)
+    keys, positions = distinct(b, b.concat([left.row_ids, right.row_ids], 0) * base + codes)
     count = b.dim(left.members, 0)
     in_left, in_right = (
-        flags_at(b, b.slice(places, [start], [end]), b.dim(keys, 0))
+        flags_at(b, b.slice(positions, [start], [end]), b.dim(keys, 0))
         for start, end in ((b.const(0), count), (count, b.const(END)))
     )
     choices = {"a-b": ~in_right, "b-a": ~in_left, "intersection": in_left & in_right}
@@ -50,11 +50,11 @@ def _combine(b: Builder, left: _Sets, right: _Sets, operation: str) -> tuple[_Se
     elif operation != "union":
         raise UnsupportedError(f"the operation {operation!r} is not supported")
     result = _Sets(b.gather(values, keys % base), keys / base, left.shape)
-    return result, lengths_from_rows(b, result.owners, b.reduce("Prod", left.shape))
+    return result, lengths_from_rows(b, result.row_ids, b.reduce("Prod", left.shape))
 
 
 def _as_sparse(b: Builder, sets: _Sets, sizes: Value) -> list[Value]:
-    indices = pairs(b, unravel(b, sets.owners, sets.shape), columns_from_rows(b, sets.owners, sizes))
+    indices = pairs(b, unravel(b, sets.row_ids, sets.shape), columns_from_rows(b, sets.row_ids, sizes))
     return [indices, sets.members, b.vector([sets.shape, largest(b, sizes)])]
 
 

@@ -9,7 +9,7 @@ from flow2onnx.builder.builder import END
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.handlers.tensorflow.arrays.indices import where_true
 from flow2onnx.handlers.tensorflow.sparse.rows import lengths_from_rows, splits_from_lengths
-from flow2onnx.handlers.tensorflow.text.pieces import STRING_OPSET, WHITESPACE, Pieces, cut, join, only
+from flow2onnx.handlers.tensorflow.text.pieces import STRING_OPSET, WHITESPACE, Pieces, cut, join, select
 from flow2onnx.handlers.tensorflow.text.strings import OUTSIDE
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import INT64
@@ -65,10 +65,10 @@ def replace_input(b: Builder, x: Value, pattern: Value, rewrite: Value, *, repla
 
 def _without_gaps(b: Builder, pieces: Pieces) -> Pieces:
     """Without the empty pieces that lie between two cuts."""
-    owners = b.vector([-1, pieces.owners, -1])
-    is_inner = b.op("Equal", b.slice(owners, [0], [-2]), b.slice(owners, [2], b.shape(owners)))
-    is_inner &= b.op("Equal", b.slice(owners, [0], [-2]), pieces.owners)
-    return only(b, pieces, ~(is_inner & b.op("Equal", pieces.texts, "")))
+    row_ids = b.vector([-1, pieces.row_ids, -1])
+    is_inner = b.op("Equal", b.slice(row_ids, [0], [-2]), b.slice(row_ids, [2], b.shape(row_ids)))
+    is_inner &= b.op("Equal", b.slice(row_ids, [0], [-2]), pieces.row_ids)
+    return select(b, pieces, ~(is_inner & b.op("Equal", pieces.texts, "")))
 
 
 @tf_op("StringStrip", since=STRING_OPSET)
@@ -91,10 +91,10 @@ def strip(b: Builder, x: Value) -> Value:
 
 def _without_empty_ends(b: Builder, pieces: Pieces, count: Value) -> Pieces:
     filled_before = splits_from_lengths(b, b.cast(~b.op("Equal", pieces.texts, ""), INT64))
-    at_splits = b.gather(filled_before, splits_from_lengths(b, lengths_from_rows(b, pieces.owners, count)))
-    has_begun = b.slice(filled_before, [1], [END]) > b.gather(at_splits, pieces.owners)
-    has_ended = b.slice(filled_before, [0], [-1]) >= b.gather(at_splits, pieces.owners + 1)
-    return only(b, pieces, has_begun & ~has_ended)
+    at_splits = b.gather(filled_before, splits_from_lengths(b, lengths_from_rows(b, pieces.row_ids, count)))
+    has_begun = b.slice(filled_before, [1], [END]) > b.gather(at_splits, pieces.row_ids)
+    has_ended = b.slice(filled_before, [0], [-1]) >= b.gather(at_splits, pieces.row_ids + 1)
+    return select(b, pieces, has_begun & ~has_ended)
 
 
 def _unescaped(token: str) -> str:
@@ -123,7 +123,10 @@ def _characters(pattern: str) -> list[str] | None:
 
 @tf_op("StringLength", since=STRING_OPSET)
 def length(b: Builder, x: Value, *, unit: str) -> Value:
-    """Patterns tell the bits of the length's remainders, and the Chinese remainder theorem the length."""
+    """Find the length modulo each of `_MODULI`, with one pattern per bit of the remainder.
+
+    The Chinese remainder theorem then gives the length.
+    """
     one, product = r"\C" if unit == "BYTE" else "(?s:.)", math.prod(_MODULI)
     terms = []
     for modulus in _MODULI:

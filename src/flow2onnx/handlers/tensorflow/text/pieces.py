@@ -1,4 +1,4 @@
-"""Cutting strings into pieces and joining them again, as lists in which each piece knows its string."""
+"""Cutting strings into pieces and joining them again. The pieces of all strings form one flat list."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,31 +14,29 @@ WHITESPACE = " \t\n\v\f\r"
 
 class Pieces(NamedTuple):
     texts: Value
-    owners: Value  # the number of the string that each comes from; these never fall
+    row_ids: Value  # the index of the string that each piece comes from, in ascending order
 
 
 def cut(b: Builder, strings: Value, delimiters: Iterable[str], most_cuts: int | None = None) -> Pieces:
     """Cut a vector of strings at each of the delimiters. Each gives one piece more than it has cuts."""
-    texts, owners = strings, b.range(b.dim(strings, 0))
+    texts, row_ids = strings, b.range(b.dim(strings, 0))
     for delimiter in delimiters:
-        # An empty string gives no piece. Beside one that does, it gets a padding cell to stand for it.
+        # StringSplit gives no piece for "". The extra string makes it pad that row with one "".
         padded = b.concat([texts, b.const(["."])], 0)
         table, counts = b.ops("StringSplit", 2, padded, delimiter=delimiter, maxsplit=most_cuts)
         rows, columns = cells(b, b.op("Max", b.slice(counts, [0], [-1]), 1))
-        texts, owners = (
-            b.gather(b.reshape(table, [-1]), rows * b.dim(table, 1) + columns),
-            b.gather(owners, rows),
-        )
-    return Pieces(texts, owners)
+        texts = b.gather(b.reshape(table, [-1]), rows * b.dim(table, 1) + columns)
+        row_ids = b.gather(row_ids, rows)
+    return Pieces(texts, row_ids)
 
 
-def only(b: Builder, pieces: Pieces, is_kept: Value) -> Pieces:
+def select(b: Builder, pieces: Pieces, is_kept: Value) -> Pieces:
     kept = where_true(b, is_kept)
-    return Pieces(b.gather(pieces.texts, kept), b.gather(pieces.owners, kept))
+    return Pieces(b.gather(pieces.texts, kept), b.gather(pieces.row_ids, kept))
 
 
 def without_empty(b: Builder, pieces: Pieces) -> Pieces:
-    return only(b, pieces, ~b.op("Equal", pieces.texts, ""))
+    return select(b, pieces, ~b.op("Equal", pieces.texts, ""))
 
 
 def append(b: Builder, text: Value, separator: str, more: Value) -> Value:
@@ -47,7 +45,7 @@ def append(b: Builder, text: Value, separator: str, more: Value) -> Value:
 
 def join(b: Builder, pieces: Pieces, count: Value, separator: str, *, may_lead: bool = True) -> Value:
     """A vector of `count` strings, each made of its pieces. `may_lead` lets one start with a separator."""
-    lengths = lengths_from_rows(b, pieces.owners, count)
+    lengths = lengths_from_rows(b, pieces.row_ids, count)
     starts = b.slice(splits_from_lengths(b, lengths), [0], b.shape(lengths))
     texts = b.concat([pieces.texts, b.const([""])], 0)
 

@@ -24,7 +24,7 @@ from flow2onnx.handlers.tensorflow.text.pieces import (
     append,
     cut,
     join,
-    only,
+    select,
     without_empty,
 )
 from flow2onnx.ir import Value
@@ -94,9 +94,9 @@ def join_along(b: Builder, x: Value, axes: Value, *, keep_dims: bool, separator:
 def join_segments(b: Builder, x: Value, segments: Value, count: Value, *, separator: str) -> Value:
     inner = trailing_dims(b, x, segments.rank)
     width = b.reduce("Prod", b.vector([1, inner]))
-    owners = b.reshape(b.unsqueeze(b.cast(segments, INT64), [-1]) * width + b.range(width), [-1])
-    order = sorting_order(b, owners)
-    pieces = Pieces(b.gather(b.reshape(x, [-1]), order), b.gather(owners, order))
+    row_ids = b.reshape(b.unsqueeze(b.cast(segments, INT64), [-1]) * width + b.range(width), [-1])
+    order = sorting_order(b, row_ids)
+    pieces = Pieces(b.gather(b.reshape(x, [-1]), order), b.gather(row_ids, order))
     return b.reshape(join(b, pieces, b.cast(count, INT64) * width, separator, may_lead=False), [count, inner])
 
 
@@ -109,7 +109,7 @@ def split_at_any(b: Builder, x: Value, delimiters: Value, *, skip_empty: bool) -
         )
     pieces = cut(b, x, dict.fromkeys(characters))
     if not skip_empty:  # even so, an empty string has no piece
-        return _as_sparse(b, x, only(b, pieces, b.gather(~b.op("Equal", x, ""), pieces.owners)))
+        return _as_sparse(b, x, select(b, pieces, b.gather(~b.op("Equal", x, ""), pieces.row_ids)))
     return _as_sparse(b, x, without_empty(b, pieces))
 
 
@@ -125,8 +125,8 @@ def split(b: Builder, x: Value, separator: Value, *, maxsplit: int) -> list[Valu
 
 
 def _as_sparse(b: Builder, x: Value, pieces: Pieces) -> list[Value]:
-    lengths = lengths_from_rows(b, pieces.owners, b.dim(x, 0))
-    indices = pairs(b, pieces.owners, columns_from_rows(b, pieces.owners, lengths))
+    lengths = lengths_from_rows(b, pieces.row_ids, b.dim(x, 0))
+    indices = pairs(b, pieces.row_ids, columns_from_rows(b, pieces.row_ids, lengths))
     return [indices, pieces.texts, b.vector([b.dim(x, 0), largest(b, lengths)])]
 
 
@@ -156,11 +156,10 @@ def ngrams(
         sizes, pads = b.concat([sizes, column + 2 * pad_width], 1), np.append(pads, pad_width)
     groups, numbers = cells(b, b.reshape(counts, [-1]))
     grams, steps = cells(b, b.gather(b.reshape(sizes, [-1]), groups))
-    places = b.gather(numbers - b.gather(pads, groups % len(pads)), grams) + steps
+    positions = b.gather(numbers - b.gather(pads, groups % len(pads)), grams) + steps
     rows = b.gather(groups / len(pads), grams)
-    places = b.where(
-        places < 0, -2, b.where(places < b.gather(lengths, rows), b.gather(starts, rows) + places, -1)
-    )
-    texts = b.gather(b.concat([words, b.const([left_pad, right_pad])], 0), places)
+    word_or_right_pad = b.where(positions < b.gather(lengths, rows), b.gather(starts, rows) + positions, -1)
+    positions = b.where(positions < 0, -2, word_or_right_pad)
+    texts = b.gather(b.concat([words, b.const([left_pad, right_pad])], 0), positions)
     new_splits = splits_from_lengths(b, b.reduce("Sum", counts, [1]))
     return [join(b, Pieces(texts, grams), b.dim(groups, 0), separator), b.cast(new_splits, splits.dtype)]

@@ -117,25 +117,23 @@ def size(b: Builder, table: Table) -> Value:
 @tf_op("LookupTableFind", "LookupTableFindV2")
 def find(b: Builder, table: Table, wanted: Value, default: Value) -> Value:
     keys, values = table.use()
-    is_plain = default.is_const and default.known_shape == () == table.value_shape
-    if (
-        is_plain
-        and keys
-        and not wanted.is_const
-        and (values.dtype in _ENCODER_KINDS or values.dtype.kind in "bi")
-    ):
+    has_scalars = default.is_const and default.known_shape == () == table.value_shape
+    is_encodable = values.dtype in _ENCODER_KINDS or values.dtype.kind in "bi"
+    if has_scalars and is_encodable and keys and not wanted.is_const:
         stored = values if values.dtype in _ENCODER_KINDS else values.astype(INT64)
         return b.cast(_encode(b, wanted, keys, stored, default.item()), values.dtype)
     if wanted.is_const:
-        numbers = {key: place for place, key in enumerate(keys)}
-        places = b.const(np.vectorize(lambda key: numbers.get(key, -1), [INT64])(wanted.array()))
+        numbers = {key: position for position, key in enumerate(keys)}
+        positions = b.const(np.vectorize(lambda key: numbers.get(key, -1), [INT64])(wanted.array()))
+    elif keys:
+        positions = _encode(b, wanted, keys, np.arange(len(keys)), -1)
     else:
-        places = _encode(b, wanted, keys, np.arange(len(keys)), -1) if keys else b.expand(-1, b.shape(wanted))
+        positions = b.expand(-1, b.shape(wanted))
     if default.is_const and default.known_shape == table.value_shape:
-        return b.gather(np.concatenate([values, default.array()[None]]), places)
+        return b.gather(np.concatenate([values, default.array()[None]]), positions)
     blank = np.broadcast_to(zero_of(b, values.dtype).array(), (1, *table.value_shape))
-    found = b.gather(np.concatenate([values, blank]), places)
-    return b.where(b.unsqueeze(places < 0, range(-len(table.value_shape), 0)), default, found)
+    found = b.gather(np.concatenate([values, blank]), positions)
+    return b.where(b.unsqueeze(positions < 0, range(-len(table.value_shape), 0)), default, found)
 
 
 def _encode(b: Builder, wanted: Value, keys: list[Any], values: Array, default: Any) -> Value:

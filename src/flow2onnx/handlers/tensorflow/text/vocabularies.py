@@ -7,7 +7,7 @@ import numpy as np
 
 from flow2onnx.errors import ModelError
 from flow2onnx.files import damaged
-from flow2onnx.ir.dtypes import STRING, Array, DType
+from flow2onnx.ir.dtypes import Array, DType
 
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
 
@@ -36,6 +36,5 @@ def _column(lines: list[str], index: int, dtype: DType, delimiter: str, offset: 
     if index == _LINE_NUMBER:
         return np.arange(offset, offset + len(lines), dtype=dtype)
     texts = lines if index == _WHOLE_LINE else [line.split(delimiter)[index] for line in lines]
-    return np.array(
-        texts if dtype == STRING else list(map(float if dtype.kind == "f" else int, texts)), dtype
-    )
+    parse = {"O": str, "f": float}.get(dtype.kind, int)
+    return np.array([parse(text) for text in texts], dtype)
