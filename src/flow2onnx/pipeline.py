@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from flow2onnx.builder import Builder
 from flow2onnx.io_names import apply_names, plan_names
-from flow2onnx.onnx_file import wire
 from flow2onnx.optimizer import optimize, passes_for
 from flow2onnx.optimizer.boundaries import make_channels_first
 from flow2onnx.optimizer.transposes.report import explain_transposes, nchw_advice
@@ -55,8 +54,7 @@ def convert(
         progress("optimizing")
         layout = _optimize(b, nchw, options, target)
         apply_names(b.model, inputs, outputs)
-        if options.graph_name:
-            b.model.graph.extra = wire.text(2, options.graph_name)
+        b.model.name = options.graph_name or b.model.name
         lower(b, target)
         progress("writing")
         loads = check_loads(b.model)

@@ -69,7 +69,7 @@ def describe(model: Model, files: Sequence[Path], size: int, loads: bool, layout
 
 
 def _tensor(name: str, value: Value) -> Tensor:
-    dtype = None if value.dtype is UNKNOWN else "string" if value.dtype == STRING else value.dtype.name
+    dtype = {UNKNOWN: None, STRING: "string"}.get(value.dtype, value.dtype.name)
     if value.known_shape is None:
         return Tensor(name, dtype, None)
     dims = [

@@ -1,1 +1,1 @@
-"""The functions for Python programs. They import the converter when they are called."""
+"""The functions for Python programs. They import `pipeline` only when they are called."""

@@ -86,7 +86,9 @@ def run(source: Source | SourceModel, **keywords: Unpack[Keywords]) -> Converted
 
 
 def as_list(names: str | Sequence[str] | None) -> list[str] | None:
-    return None if names is None else [names] if isinstance(names, str) else list(names)
+    if names is None:
+        return None
+    return [names] if isinstance(names, str) else list(names)
 
 
 def options_of(keywords: Mapping[str, Any], allowed: type) -> Options:

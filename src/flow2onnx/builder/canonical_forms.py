@@ -1,4 +1,4 @@
-"""The one form that each op has in memory, whatever the opset. `lowering.py` undoes it.
+"""The one form that each op has in memory, whatever the opset. `targets/opsets.py` undoes it.
 
 - Constant `axes` (reductions, Squeeze, Unsqueeze) and `split` are attributes; computed ones are inputs.
 - `axis`, `keepdims` and `perm` are always stated, and axes count from 0 where the rank is known.

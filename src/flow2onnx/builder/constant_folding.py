@@ -1,4 +1,7 @@
-"""Computing at conversion time what does not depend on the model's inputs."""
+"""Constant folding: computing at conversion time what does not depend on the model's inputs.
+
+A folded weight keeps its recipe, the node that it came from. A large one is computed only as it is written.
+"""
 
 import math
 from collections.abc import Callable
@@ -48,7 +51,7 @@ def fold(b: ValuePool, node: Node, in_runtime: _Evaluate) -> list[Value] | None:
 
     shape = node.output.static_shape
     keeps_recipe = has_weight and len(node.outputs) == 1 and _recipe_depth(node) < _DEEPEST_RECIPE
-    if keeps_recipe and _can_wait(node) and shape is not None and math.prod(shape) >= _LAZY_ELEMENTS:
+    if keeps_recipe and _can_be_lazy(node) and shape is not None and math.prod(shape) >= _LAZY_ELEMENTS:
         results = [Value(node.output.builder, node.output.dtype, shape)]
         results[0].load = lambda: _with_numpy(node)[0]
     else:
@@ -57,7 +60,7 @@ def fold(b: ValuePool, node: Node, in_runtime: _Evaluate) -> list[Value] | None:
             return None
         results = [b.const(array) for array in arrays]
     if keeps_recipe and b.is_weight(results[0]) and not results[0].consumers and not results[0].name:
-        if results[0].recipe is None and not _is_ingredient(results[0], node):
+        if results[0].recipe is None and not _is_in_recipe(results[0], node):
             results[0].recipe = node
             results[0].name = max(operands, key=byte_size).name
     return results
@@ -75,11 +78,11 @@ def _known_array(value: Value) -> Array | None:
     return None
 
 
-def _can_wait(node: Node) -> bool:
-    return node.op in _LAZY and (node.op != "Cast" or _is_plain(node))
+def _can_be_lazy(node: Node) -> bool:
+    return node.op in _LAZY and (node.op != "Cast" or _is_numeric_cast(node))
 
 
-def _is_plain(node: Node) -> bool:
+def _is_numeric_cast(node: Node) -> bool:
     return len(node.attrs) == 1 and {node[0].dtype.kind, node.output.dtype.kind} <= set("biuf")
 
 
@@ -87,11 +90,9 @@ def _recipe_depth(node: Node) -> int:
     return 1 + max((_recipe_depth(value.recipe) for value in node.operands if value.recipe), default=0)
 
 
-def _is_ingredient(value: Value, node: Node) -> bool:
+def _is_in_recipe(value: Value, node: Node) -> bool:
     """Equal constants are one value, so steps that undo each other lead back to where they began."""
-    return any(
-        item is value or (item.recipe and _is_ingredient(value, item.recipe)) for item in node.operands
-    )
+    return any(item is value or (item.recipe and _is_in_recipe(value, item.recipe)) for item in node.operands)
 
 
 def _evaluate(node: Node, in_runtime: _Evaluate) -> list[Array] | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flow2onnx.ir.dtypes import FLOAT32, STRING, Array, DType
+from flow2onnx.ir.dtypes import FLOAT32, INT64, STRING, Array, DType
 
 _SAMPLE = 64
 
@@ -18,7 +18,9 @@ def as_array(literal: Any, dtype: DType | None) -> Array:
         array = np.array(literal, STRING)
     if dtype is None:
         is_python_float = array.dtype == np.float64 and not isinstance(literal, np.ndarray | np.generic)
-        dtype = (FLOAT32 if array.size else np.dtype(np.int64)) if is_python_float else array.dtype
+        if not is_python_float:
+            return array
+        dtype = FLOAT32 if array.size else INT64
     if array.dtype == dtype:
         return array
     with np.errstate(all="ignore"):

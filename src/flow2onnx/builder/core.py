@@ -116,7 +116,7 @@ class Core(ValuePool):
         is_new = node.graph is None
         if not is_new and node.stale and not node.domain:
             canonical_forms.normalize(node, len(node.outputs))
-        key = _key(node, count or len(node.outputs))
+        key = _sharing_key(node, count or len(node.outputs))
         if key is not None and (same := self._folded.get(key) or self._outputs_of(key)):
             return same
         if is_new:
@@ -196,12 +196,8 @@ class Core(ValuePool):
         attrs = node.attrs.keys() - {canonical_forms.MOVABLE_ATTRIBUTES.get(node.op)}
 
         def fits(version: Schema) -> bool:
-            is_variadic = version.inputs == history[-1].inputs or len(version.inputs) == len(
-                history[-1].inputs
-            )
-            return attrs <= version.attributes.keys() and (
-                is_variadic or len(node.inputs) <= len(version.inputs)
-            )
+            has_inputs = len(version.inputs) >= min(len(node.inputs), len(history[-1].inputs))
+            return has_inputs and attrs <= version.attributes.keys()
 
         history = versions(node.op)
         if schema is not None and fits(schema):
@@ -224,7 +220,7 @@ def _attribute(value: Any) -> Any:
     return int(value) if isinstance(value, bool) else value
 
 
-def _key(node: Node, count: int) -> Hashable:
+def _sharing_key(node: Node, count: int) -> Hashable:
     """Equal for nodes that compute the same. None where we cannot tell."""
     if node.op in op_kinds.RANDOM or not (node.is_known or node.domain == ML_DOMAIN):
         return None
@@ -233,11 +229,8 @@ def _key(node: Node, count: int) -> Hashable:
         if type(value) is Graph:
             return None
         if type(value) is np.ndarray:
-            value = (
-                value.dtype,
-                value.shape,
-                tuple(value.flat) if value.dtype == object else value.tobytes(),
-            )
+            elements = tuple(value.flat) if value.dtype == object else value.tobytes()
+            value = value.dtype, value.shape, elements
         attrs.append((name, value))
     return node.op, count, frozenset(attrs), *node.inputs
 

@@ -1,8 +1,7 @@
-"""Nodes that need not be made, or not in that form. Anything that looks at two nodes is the optimizer's."""
+"""Single nodes that change nothing, such as a Cast to the same type. Longer patterns are for rules."""
 
 from collections.abc import Callable
 
-from flow2onnx.builder import op_kinds
 from flow2onnx.builder.reshape_rule import constant_target
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.ir import Node, Value
@@ -37,20 +36,11 @@ def _is_whole_slice(node: Node) -> bool:
     return _keeps_shape(node) and (steps is None or set(elements(steps) or [None]) == {1})
 
 
+_WITH_AXES = ["ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "Squeeze", "Unsqueeze"]
 _CHANGES_NOTHING: dict[str, Callable[[Node], bool]] = {
     **dict.fromkeys(["Expand", "Flatten", "Reshape", "Tile"], _keeps_shape),
     **dict.fromkeys(["Concat", "Max", "Mean", "Min", "Sum"], lambda node: len(node.inputs) == 1),
-    **dict.fromkeys(
-        [
-            "ReduceMax",
-            "ReduceMean",
-            "ReduceMin",
-            "ReduceProd",
-            "ReduceSum",
-            *op_kinds.RESHAPES - {"Flatten", "Reshape"},
-        ],
-        lambda node: node.attrs.get("axes") == (),
-    ),
+    **dict.fromkeys(_WITH_AXES, lambda node: node.attrs.get("axes") == ()),
     "Cast": lambda node: node[0].dtype == node.attrs["to"],
     "Identity": lambda node: True,
     "Pad": lambda node: set(elements(node[1]) or [None]) == {0},

@@ -24,33 +24,33 @@ def infer_reshape(
     """
     dims, wanted = [_as_dim(dim) for dim in shape], [_as_dim(dim) for dim in target]
 
-    def misfit(why: str) -> ShapeError:
+    def mismatch(why: str) -> ShapeError:
         place = f" at offset {offset}, count {count}" if (offset, count) != (0, -1) else ""
         return ShapeError(f"cannot reshape {dims} to {wanted}{place}: {why}")
 
     end = len(dims) if count == -1 else offset + count
     if not 0 <= offset <= end <= len(dims):
-        raise misfit(f"that span lies outside the input's {len(dims)} dims")
+        raise mismatch(f"that span lies outside the input's {len(dims)} dims")
     if any(isinstance(dim, int) and dim < 0 for dim in dims):
-        raise misfit("the input has a negative dim; give an unknown dim a name")
+        raise mismatch("the input has a negative dim; give an unknown dim a name")
     if any(isinstance(dim, int) and dim < -1 for dim in wanted):
-        raise misfit("no negative size but -1 has a meaning")
+        raise mismatch("no negative size but -1 has a meaning")
     if wanted.count(-1) > 1:
-        raise misfit("only one -1 can be inferred")
+        raise mismatch("only one -1 can be inferred")
     span = dims[offset:end]
     if zero_copies and 0 in wanted[len(span) :]:
-        raise misfit(f"the 0 at place {wanted.index(0, len(span))} has no input dim to copy")
+        raise mismatch(f"the 0 at place {wanted.index(0, len(span))} has no input dim to copy")
     result = [span[i] if zero_copies and dim == 0 else dim for i, dim in enumerate(wanted)]
 
     given = [dim for dim in result if dim != -1]
     have, want = product(span), product(given)
     if -1 not in result:
         if isinstance(have, int) and isinstance(want, int) and have != want:
-            raise misfit(f"{have} elements do not fill {want}")
+            raise mismatch(f"{have} elements do not fill {want}")
     elif want == 0:
-        raise misfit("the -1 is ambiguous beside a dim of 0")
+        raise mismatch("the -1 is ambiguous beside a dim of 0")
     elif isinstance(have, int) and isinstance(want, int) and have % want:
-        raise misfit(f"{have} elements are no multiple of {want}")
+        raise mismatch(f"{have} elements are no multiple of {want}")
     else:
         result[result.index(-1)] = _quotient(span, given)
     return [*dims[:offset], *result, *dims[end:]]
@@ -70,7 +70,8 @@ def constant_target(source: Shape | None, result: Shape, *, may_infer: bool) -> 
         copied = []
     if len(unknown) > len(copied) and not may_infer and any(is_anonymous(result[i]) for i in copied):
         return None
-    return [dim if isinstance(dim, int) else 0 if i in copied else -1 for i, dim in enumerate(result)]
+    markers = dict.fromkeys(unknown, -1) | dict.fromkeys(copied, 0)
+    return [dim if isinstance(dim, int) else markers[i] for i, dim in enumerate(result)]
 
 
 def axis_groups(source: Shape, result: Shape) -> list[tuple[list[int], list[int]]]:

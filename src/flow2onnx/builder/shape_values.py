@@ -106,11 +106,17 @@ def _modulo(a: Dim, b: Dim, fmod: int = 0) -> Dim | None:
 
 def _less(a: Dim, b: Dim) -> bool | None:
     low, high = dims.bounds(a - b)
-    return True if high < 0 else False if low >= 0 else None
+    return high < 0 if high < 0 or low >= 0 else None
 
 
 def _equal(a: Dim, b: Dim) -> bool | None:
-    return True if a == b else False if _less(a, b) or _less(b, a) else None
+    return a == b if a == b or _less(a, b) or _less(b, a) else None
+
+
+def _where(condition: bool | None, a: Dim | None, b: Dim | None) -> Dim | None:
+    if condition is None:
+        return a if a == b else None
+    return a if condition else b
 
 
 def _cast(a: Dim, to: np.dtype[Any], **_: Any) -> Dim | None:
@@ -138,6 +144,6 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Not": operator.not_,
     "Or": operator.or_,
     "Sub": operator.sub,
-    "Where": lambda condition, a, b: a if a == b or condition else None if condition is None else b,
+    "Where": _where,
 }
 _REDUCTIONS: dict[str, Callable[..., Any]] = {"ReduceProd": operator.mul, "ReduceSum": operator.add}

@@ -1,1 +1,1 @@
-"""What the commands share: flags, the terminal, the summary, and how a run ends."""
+"""The commands, with their flags, summary and exit codes. They import `pipeline` only once they run."""

@@ -73,7 +73,7 @@ def _unwind(number: int, _: object) -> NoReturn:
     raise _Signalled(number)
 
 
-def check_places(args: Namespace, files_read: Sequence[Path]) -> None:
+def check_output_paths(args: Namespace, files_read: Sequence[Path]) -> None:
     """Before any work: no file that is to be written may be the model's, or one that another flag names."""
     from flow2onnx.writer import data_path
     from flow2onnx.writer.atomic_files import check_place
@@ -88,8 +88,9 @@ def check_places(args: Namespace, files_read: Sequence[Path]) -> None:
 def _finish(report: Report, args: Namespace, seconds: float) -> int:
     report = replace(report, notes=[*idle_flags(args, report.format), *report.notes])
     status = report.verdict.status if report.verdict else None
-    is_lacking = args.require_verified and status != "verified"
-    code = Exit.MISMATCH if status == "mismatch" else Exit.NOT_VERIFIED if is_lacking else Exit.DONE
+    code = Exit.NOT_VERIFIED if args.require_verified and status != "verified" else Exit.DONE
+    if status == "mismatch":
+        code = Exit.MISMATCH
     if args.report:
         from flow2onnx.writer.atomic_files import write_file
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flow2onnx.cli import flags
-from flow2onnx.cli.command import Command, check_places
+from flow2onnx.cli.command import Command, check_output_paths
 from flow2onnx.options import DEFAULT_OPSET, OPSETS, Options
 from flow2onnx.version import __version__
 
@@ -70,9 +70,9 @@ def _options(args: argparse.Namespace) -> Options:
 def _default_output(model: Path) -> Path:
     """In the current folder, and named after the model's folder where its file has a standard name."""
     model = Path(os.path.abspath(model))
-    name = (
-        model.parent.name if model.name in _NAMELESS_FILES else model.stem if model.is_file() else model.name
-    )
+    if model.name in _NAMELESS_FILES:
+        model = model.parent
+    name = model.stem if model.is_file() else model.name
     return Path(f"{name or 'model'}.onnx")
 
 
@@ -83,7 +83,7 @@ def _convert(args: argparse.Namespace, progress: Progress) -> Report:
 
     source = read(location)
     args.output = args.output or _default_output(location.path)
-    check_places(args, source.provenance.files)
+    check_output_paths(args, source.provenance.files)
     if args.output_frozen_graph:  # first, as it is most useful when the conversion fails
         from flow2onnx.readers.graphdef.export import to_graph_def
         from flow2onnx.writer.atomic_files import write_file

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flow2onnx.cli import flags
-from flow2onnx.cli.command import Command, check_places
+from flow2onnx.cli.command import Command, check_output_paths
 
 if TYPE_CHECKING:
     from flow2onnx.pipeline import Progress
@@ -34,7 +34,7 @@ def _optimize(args: argparse.Namespace, progress: Progress) -> Report:
 
     imported = import_model(args.model, target_for(options))
     args.output = args.output or Path(f"{args.model.stem}.optimized.onnx")
-    check_places(args, imported.files)
+    check_output_paths(args, imported.files)
     return optimize_onnx(args.model, imported, args.output, options, flags.settings_of(args), progress)
 
 

@@ -160,8 +160,8 @@ def broadcast(a: Dim, b: Dim) -> Dim | None:
         return a
     if a == 1:
         return b
-    if isinstance(a, int) or isinstance(b, int):
-        return (a if isinstance(a, int) else b) if isinstance(a, Expr) or isinstance(b, Expr) else None
+    if static := [dim for dim in (a, b) if isinstance(dim, int)]:
+        return static[0] if len(static) == 1 else None
     operands = sorted({*_operands(a, "broadcast"), *_operands(b, "broadcast")}, key=str)
     return _applied("broadcast", operands, 0, math.inf, max(map(typical, operands)))
 

@@ -62,10 +62,11 @@ class Value:
         self.load: Callable[[], Array] | None = None  # gives a constant's array
         self.recipe: Node | None = None  # how a folded weight is computed from other constants
         self.type_proto = b""  # an encoded TypeProto, where dtype and shape do not say it all
-        self.extra = b""  # encoded ValueInfoProto fields of a foreign file that we only carry
+        self.extra = b""  # encoded ValueInfoProto fields of a foreign file that we pass through unchanged
 
     def __repr__(self) -> str:
-        source = self.node.op if self.node else "constant" if self.is_const else self.name or "input"
+        source = self.node.op if self.node else self.name or "input"
+        source = "constant" if self.is_const else source
         return f"<{source} {self.dtype}{'[...]' if self.known_shape is None else list(self.known_shape)}>"
 
     @property
@@ -121,7 +122,9 @@ class Value:
         if known is not None:
             if len(known) != len(shape):
                 return False
-            shape = tuple(new if _vagueness(new) < _vagueness(old) else old for old, new in zip(known, shape))
+            shape = tuple(
+                new if _uncertainty(new) < _uncertainty(old) else old for old, new in zip(known, shape)
+            )
         self.known_shape = shape
         return shape != known
 
@@ -150,12 +153,12 @@ class Value:
         return self.builder.op("Not", self)
 
 
-def _vagueness(dim: Dim) -> int:
+def _uncertainty(dim: Dim) -> int:
     return 0 if isinstance(dim, int) else 1 + is_anonymous(dim)
 
 
 class RawAttribute(NamedTuple):
-    """An encoded AttributeProto of a foreign file that we only carry."""
+    """An encoded AttributeProto of a foreign file that we pass through unchanged."""
 
     encoded: bytes
 
@@ -180,7 +183,7 @@ class Node:
         self.graph: Graph | None = None  # None before it is placed, and once it is removed
         self.origin = Origin()
         self.stale = True  # an input changed since the Builder last looked at it
-        self.extra = b""  # encoded NodeProto fields of a foreign file that we only carry
+        self.extra = b""  # encoded NodeProto fields of a foreign file that we pass through unchanged
 
     def __repr__(self) -> str:
         return f"{self.op}({', '.join(map(repr, [*self.inputs, self.attrs]))})"
@@ -234,7 +237,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.sink = Node("Output", [], {})  # consumes the outputs, so that they count as uses
         self.sink.graph = self
-        self.extra = b""  # encoded GraphProto fields of a foreign file that we only carry
+        self.extra = b""  # encoded GraphProto fields of a foreign file that we pass through unchanged
 
     @property
     def outputs(self) -> list[Value]:
@@ -263,6 +266,7 @@ class Graph:
 class Model:
     opset: int
     graph: Graph = field(default_factory=Graph)
+    name: str = "main"  # of the graph
     output_names: list[str] = field(default_factory=list)
     domains: dict[str, int] = field(default_factory=dict)  # the version of each other domain
     notes: list[str] = field(default_factory=list)  # what the summary should tell the user
@@ -270,6 +274,6 @@ class Model:
     # The rest describes a foreign file.
     is_foreign: bool = False
     ir_version: int | None = None
-    extra: bytes = b""  # encoded ModelProto fields that we only carry
+    extra: bytes = b""  # encoded ModelProto fields that we pass through unchanged
     input_defaults: dict[Value, Value] = field(default_factory=dict)  # initializers that are also inputs
     output_declarations: dict[str, Value] = field(default_factory=dict)  # as the file declared them

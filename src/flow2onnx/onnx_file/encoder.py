@@ -1,31 +1,41 @@
-"""A lowered model as the bytes of an ONNX file. The numbers are the fields of `onnx.proto`."""
+"""A lowered model as the bytes of an ONNX file."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from flow2onnx.builder.schemas import Schema, schema_at
+from flow2onnx.builder.schemas import schema_at
 from flow2onnx.files import release_pages
 from flow2onnx.ir import Graph, Model, Node, Value
-from flow2onnx.ir.dims import Dim
 from flow2onnx.ir.dtypes import STRING, UNKNOWN, Array, DType, onnx_code
 from flow2onnx.ir.graph import RawAttribute
 from flow2onnx.ir.names import OMITTED, Names, dim_name
-from flow2onnx.onnx_file import wire
+from flow2onnx.onnx_file import fields
+from flow2onnx.onnx_file.fields import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 _CHUNK_BYTES = 2**22
 _SMALL_BYTES = 1024  # shape inference reads small constants, so they always stay in the file
-_RELEASED_BYTES = 2**18  # after a weight of this size, its source leaves memory
+_RELEASED_BYTES = 2**18  # after a weight of this size is written, its source leaves memory
 _PAGE = 4096
+_EXTERNAL = 1  # a TensorProto.DataLocation
 # The lowest IR version that each opset may come with.
 _IR_VERSIONS = {11: 6, 12: 7, 15: 8, 19: 9, 21: 10, 23: 11, 24: 12, 25: 13}
-_FLOAT, _INT, _TEXT, _TENSOR, _GRAPH, _FLOATS, _INTS, _TEXTS = range(1, 9)
-# A foreign node of the standard domain that no rule may touch has that domain's other name in memory.
+_FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS = range(1, 9)  # AttributeProto's types
+_LIST_OF = {_FLOAT: _FLOATS, _INT: _INTS, _STRING: _STRINGS}
+_ATTRIBUTE_FIELDS: dict[int, Callable[[Any], bytes]] = {
+    _FLOAT: AttributeProto.f,
+    _INT: AttributeProto.i,
+    _STRING: AttributeProto.s,
+    _FLOATS: AttributeProto.floats,
+    _INTS: AttributeProto.ints,
+    _STRINGS: AttributeProto.strings,
+}
+# An imported node that no rule may touch gets this domain, which is ONNX's other name for the standard one.
 CARRIED_DOMAIN = "ai.onnx"
-# A carried node that stands for one. Its `extra` is the SparseTensorProto.
+# An imported sparse initializer is kept as a node of this op. Its `extra` is the SparseTensorProto.
 SPARSE_INITIALIZER = "SparseInitializer"
 
 
@@ -71,108 +81,77 @@ class Encoded(Stream):
 
 def encode(model: Model, placement: Placement = None) -> Encoded:
     names, result, body = Names(model), Encoded(), Stream()
-    body.append(_encode_graph(model, model.graph, names))
+    body.append(_graph(model, model.graph, names))
     weights = [(names.values[value], value) for value in model.graph.constants()]
-    for name, value in weights + [(input.name, default) for input, default in model.input_defaults.items()]:
-        head, size = (
-            _tensor_head(value.dtype, value.static_shape or ()) + wire.text(8, name),
-            _byte_count(value),
-        )
+    defaults = [(input.name, default) for input, default in model.input_defaults.items()]
+    for name, value in weights + defaults:
+        head = _tensor_head(value.dtype, value.static_shape or ()) + TensorProto.name(name)
+        size = _byte_count(value)
         if size <= _SMALL_BYTES or value.dtype == STRING or is_packed(value.dtype):
-            body.append(wire.message(5, encode_tensor(value.array()) + wire.text(8, name)))
+            body.append(GraphProto.initializer(_tensor(value.array()) + TensorProto.name(name)))
         elif placement is None:
-            head += wire.header(9, size)
-            body.append(wire.header(5, len(head) + size) + head)
+            head += TensorProto.raw_data.header(size)
+            body.append(GraphProto.initializer.header(len(head) + size) + head)
             body.append(value)
         elif isinstance(placement, External):
             result.external.append(bytes(-result.external.size % _PAGE))  # so that a runtime can map it
-            entries = {"location": placement.location, "offset": result.external.size, "length": size}
-            head += b"".join(
-                wire.message(13, wire.text(1, k) + wire.text(2, str(v))) for k, v in entries.items()
-            )
-            body.append(wire.message(5, head + wire.integer(14, 1)))
+            reference = _reference(location=placement.location, offset=result.external.size, length=size)
+            body.append(GraphProto.initializer(head + reference))
             result.external.append(value)
-        elif value in names.values and names.values[value] == name:
-            body.append(wire.message(11, _value_info(name, value)))
+        elif names.values.get(value) == name:
+            body.append(GraphProto.input(_value_info(name, value)))
 
-    domains = {"": model.opset} | model.domains
     needed = max(version for opset, version in _IR_VERSIONS.items() if opset <= max(model.opset, 11))
-    result.append(wire.integer(1, max(model.ir_version or needed, 4)))
-    result.append(model.extra if model.is_foreign else wire.text(2, "flow2onnx"))
-    result.append(b"".join(wire.message(8, wire.text(1, d) + wire.integer(2, v)) for d, v in domains.items()))
-    result.append(wire.header(7, body.size))
+    result.append(ModelProto.ir_version(max(model.ir_version or needed, 4)))
+    result.append(model.extra if model.is_foreign else ModelProto.producer_name("flow2onnx"))
+    for domain, version in ({"": model.opset} | model.domains).items():
+        opset = fields.OperatorSetIdProto.domain(domain) + fields.OperatorSetIdProto.version(version)
+        result.append(ModelProto.opset_import(opset))
+    result.append(ModelProto.graph.header(body.size))
     for part in body.parts:
         result.append(part)
     return result
 
 
-def encode_tensor(array: Array) -> bytes:
-    if is_packed(array.dtype):
-        from onnx.numpy_helper import from_array
-
-        return from_array(array).SerializeToString()
-    head = _tensor_head(array.dtype, array.shape)
-    if array.dtype == STRING:
-        return head + b"".join(wire.text(6, item) for item in array.flat)
-    return head + wire.message(9, array.tobytes())
-
-
-def encode_tensor_type(value: Value, name_of: Callable[[Dim], str] | None = None, tensor: str = "") -> bytes:
-    """A TypeProto. A symbolic dim is named by `name_of`, or else after `tensor`, or else not at all."""
-    encoded = wire.integer(1, onnx_code(value.dtype))
-    if value.known_shape is not None:
-        dims = []
-        for axis, dim in enumerate(value.shape):
-            name = name_of(dim) if name_of else tensor and dim_name(dim, tensor, axis)
-            dims.append(wire.integer(1, dim) if isinstance(dim, int) else wire.text(2, name) if name else b"")
-        encoded += wire.message(2, b"".join(wire.message(1, dim) for dim in dims))
-    return wire.message(1, encoded)
+def _graph(model: Model, graph: Graph, names: Names) -> bytes:
+    is_main = graph is model.graph
+    declarations = model.output_declarations if is_main else {}
+    parts = [_node(model, node, names) for node in graph.nodes]
+    parts += [GraphProto.name(model.name if is_main else "body"), graph.extra]
+    for value in graph.inputs:
+        parts.append(GraphProto.input(_value_info(names.values[value], value, names_dims=is_main)))
+    for value in graph.outputs:
+        name = names.values[value]
+        parts.append(GraphProto.output(_value_info(name, declarations.get(name, value), names_dims=is_main)))
+    # No inference can find the types that a custom op gives, so the file states them.
+    for value in (output for node in graph.nodes if _is_custom(node) for output in node.outputs):
+        declared = declarations.get(value.name, value)
+        if (declared.dtype is not UNKNOWN or declared.type_proto) and graph.sink not in value.consumers:
+            parts.append(GraphProto.value_info(_value_info(names.values[value], declared)))
+    return b"".join(parts)
 
 
-def encode_plain_node(node: Node, names: Mapping[Value, str], schema: Schema | None) -> bytes:
-    """A NodeProto, but for its name and its subgraphs."""
-    parts = [wire.text(1, names[value] if value else "") for value in node.inputs]
-    parts += [wire.text(2, "" if v.name is OMITTED else names[v]) for v in node.outputs]
-    parts += [
-        wire.text(4, node.op),
-        b"" if node.domain in ("", CARRIED_DOMAIN) else wire.text(7, node.domain),
-    ]
-    parts.append(node.extra)
+def _node(model: Model, node: Node, names: Names) -> bytes:
+    """The field of a GraphProto that holds `node`."""
+    if (node.domain, node.op) == (CARRIED_DOMAIN, SPARSE_INITIALIZER):
+        new_name = fields.SparseTensorProto.values(TensorProto.name(names.values[node.output]))
+        return GraphProto.sparse_initializer(node.extra + new_name)
+    parts = [NodeProto.input(names.values[value] if value else "") for value in node.inputs]
+    parts += [NodeProto.output("" if v.name is OMITTED else names.values[v]) for v in node.outputs]
+    parts += [NodeProto.name(names.nodes[node]), NodeProto.op_type(node.op), node.extra]
+    if node.domain not in ("", CARRIED_DOMAIN):
+        parts.append(NodeProto.domain(node.domain))
+    schema = schema_at(
+        node.op, node.domain, model.domains.get(node.domain, 0) if node.domain else model.opset
+    )
     for name, value in sorted(node.attrs.items()):
         if isinstance(value, RawAttribute):
-            parts.append(wire.message(5, value.encoded))
-        elif not isinstance(value, Graph):
-            kind = (schema and schema.attributes.get(name)) or _attribute_kind(value)
-            parts.append(_attribute(name, kind, _attribute_body(kind, value)))
-    return b"".join(parts)
-
-
-def _encode_graph(model: Model, graph: Graph, names: Names) -> bytes:
-    parts = []
-    for node in graph.nodes:
-        if (node.domain, node.op) == (CARRIED_DOMAIN, SPARSE_INITIALIZER):
-            renaming = wire.message(1, wire.text(8, names.values[node.output]))
-            parts.append(wire.message(15, node.extra + renaming))
+            parts.append(NodeProto.attribute(value.encoded))
             continue
-        version = model.domains.get(node.domain, 0) if node.domain else model.opset
-        encoded = encode_plain_node(node, names.values, schema_at(node.op, node.domain, version))
-        for name, value in node.attrs.items():
-            if isinstance(value, Graph):
-                encoded += _attribute(name, _GRAPH, wire.message(6, _encode_graph(model, value, names)))
-        parts.append(wire.message(1, encoded + wire.text(3, names.nodes[node])))
-    is_main = graph is model.graph
-    parts += [wire.text(2, "main" if is_main else "body"), graph.extra]
-    for number, values in ((11, graph.inputs), (12, graph.outputs)):
-        for value in values:
-            name = names.values[value]
-            declared = model.output_declarations.get(name, value) if is_main and number == 12 else value
-            parts.append(wire.message(number, _value_info(name, declared, names_dims=is_main)))
-    # No inference can find the types that a custom op gives.
-    for value in (output for node in graph.nodes if _is_custom(node) for output in node.outputs):
-        declared = model.output_declarations.get(value.name, value) if is_main else value
-        if (declared.dtype is not UNKNOWN or declared.type_proto) and graph.sink not in value.consumers:
-            parts.append(wire.message(13, _value_info(names.values[value], declared)))
-    return b"".join(parts)
+        kind = (schema and schema.attributes.get(name)) or _attribute_kind(value)
+        body = AttributeProto.g(_graph(model, value, names)) if kind == _GRAPH else _attribute(kind, value)
+        parts.append(NodeProto.attribute(AttributeProto.name(name) + body + AttributeProto.type(kind)))
+    return GraphProto.node(b"".join(parts))
 
 
 def _is_custom(node: Node) -> bool:
@@ -183,35 +162,62 @@ def _is_custom(node: Node) -> bool:
 def _value_info(name: str, value: Value, *, names_dims: bool = False) -> bytes:
     encoded = value.type_proto
     if not encoded and value.dtype is not UNKNOWN:
-        encoded = encode_tensor_type(value, tensor=name if names_dims else "")
-    return wire.text(1, name) + (wire.message(2, encoded) if encoded else b"") + value.extra
+        encoded = _tensor_type(value, name if names_dims else None)
+    type_field = fields.ValueInfoProto.type(encoded) if encoded else b""
+    return fields.ValueInfoProto.name(name) + type_field + value.extra
 
 
-def _attribute(name: str, kind: int, body: bytes) -> bytes:
-    return wire.message(5, wire.text(1, name) + body + wire.integer(20, kind))
+def _tensor_type(value: Value, tensor_name: str | None) -> bytes:
+    """A TypeProto. Symbolic dims get names only if the tensor's name is given."""
+    dimension, dims = fields.TensorShapeProto.Dimension, []
+    for axis, dim in enumerate(value.known_shape or ()):
+        if isinstance(dim, int):
+            dims.append(dimension.dim_value(dim))
+        else:
+            label = tensor_name and dim_name(dim, tensor_name, axis)
+            dims.append(dimension.dim_param(label) if label else b"")
+    encoded = fields.TypeProto.Tensor.elem_type(onnx_code(value.dtype))
+    if value.known_shape is not None:
+        encoded += fields.TypeProto.Tensor.shape(b"".join(map(fields.TensorShapeProto.dim, dims)))
+    return fields.TypeProto.tensor_type(encoded)
 
 
-def _attribute_kind(value: Any) -> int:
+def _attribute_kind(value: object) -> int:
+    """For an op that has no schema."""
     if isinstance(value, tuple):
-        return (
-            max((_attribute_kind(item) for item in value), key=[_INT, _FLOAT, _TEXT].index, default=_INT) + 5
-        )
-    if isinstance(value, np.ndarray):
-        return _TENSOR
-    return _TEXT if isinstance(value, str | bytes) else _FLOAT if isinstance(value, float) else _INT
+        return _LIST_OF[max(map(_attribute_kind, value), key=[_INT, _FLOAT, _STRING].index, default=_INT)]
+    kinds = {np.ndarray: _TENSOR, Graph: _GRAPH, str: _STRING, bytes: _STRING, float: _FLOAT}
+    return next((kind for python_type, kind in kinds.items() if isinstance(value, python_type)), _INT)
 
 
-def _attribute_body(kind: int, value: Any) -> bytes:
+def _attribute(kind: int, value: Any) -> bytes:
     if kind == _TENSOR:
-        return wire.message(5, encode_tensor(value))
+        return AttributeProto.t(_tensor(value))
     if isinstance(value, np.dtype):
         value = onnx_code(value)
-    write: Any = {_FLOAT: wire.real, _INT: wire.integer, _TEXT: wire.text}[kind % 5]
-    return b"".join(write(kind + 1, item) for item in (value if kind >= _FLOATS else [value]))
+    return b"".join(map(_ATTRIBUTE_FIELDS[kind], value if kind >= _FLOATS else [value]))
+
+
+def _tensor(array: Array) -> bytes:
+    if is_packed(array.dtype):
+        from onnx.numpy_helper import from_array
+
+        return from_array(array).SerializeToString()
+    head = _tensor_head(array.dtype, array.shape)
+    if array.dtype == STRING:
+        return head + b"".join(map(TensorProto.string_data, array.flat))
+    return head + TensorProto.raw_data(array.tobytes())
 
 
 def _tensor_head(dtype: DType, shape: tuple[int, ...]) -> bytes:
-    return b"".join(wire.integer(1, dim) for dim in shape) + wire.integer(2, onnx_code(dtype))
+    return b"".join(map(TensorProto.dims, shape)) + TensorProto.data_type(onnx_code(dtype))
+
+
+def _reference(**entries: str | int) -> bytes:
+    """The fields of a TensorProto that say where its external data is."""
+    entry = fields.StringStringEntryProto
+    encoded = [TensorProto.external_data(entry.key(k) + entry.value(str(v))) for k, v in entries.items()]
+    return b"".join(encoded) + TensorProto.data_location(_EXTERNAL)
 
 
 def is_packed(dtype: DType) -> bool:

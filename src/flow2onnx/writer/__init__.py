@@ -1,4 +1,7 @@
-"""Writing a lowered model. At every moment the output is whole: the earlier model, or the new one."""
+"""Writing a lowered model. At every moment the output is whole: the earlier model, or the new one.
+
+It imports `onnx_file`, and `targets` to check that the file loads.
+"""
 
 import os
 import shutil
@@ -48,15 +51,15 @@ class Draft:
         interim = stage.write(
             "interim", encode(self.model, External(f"{stage.folder.name}/{data.name}")).chunks()
         )
-        twin = stage.folder / "twin"
+        copy = stage.folder / "copy"
         with writing(stage.target):
             try:
-                os.link(data, twin)
+                os.link(data, copy)
             except OSError:
-                shutil.copyfile(data, twin)  # the file system has no links
+                shutil.copyfile(data, copy)  # the file system has no links
         stage.is_in_use = True
         stage.put_in_place(interim)
-        stage.put_in_place(twin, data.name)
+        stage.put_in_place(copy, data.name)
         stage.put_in_place(self.path)
         stage.is_in_use = False
 

@@ -1,4 +1,4 @@
-"""Any ONNX model, replayed through the Builder, so that the optimizer knows as much of it as of our own."""
+"""Any ONNX model, rebuilt with the Builder, so that the optimizer knows as much of it as of our own."""
 
 from collections import Counter
 from pathlib import Path
@@ -11,7 +11,7 @@ from flow2onnx.builder.runtime import Runtime
 from flow2onnx.builder.schemas import PRIVATE_DOMAIN
 from flow2onnx.errors import ModelError, UnsupportedError
 from flow2onnx.ir import Model
-from flow2onnx.onnx_file.importer.graphs import Replay
+from flow2onnx.onnx_file.importer.graphs import GraphImporter
 from flow2onnx.onnx_file.importer.old_opsets import OLDEST_OPSET
 from flow2onnx.onnx_file.importer.source import OnnxSource, Source, all_nodes, fields
 
@@ -45,7 +45,7 @@ def import_model(model: Source, runtime: Runtime) -> Imported:
         b.note(
             f"the model was upgraded from opset {opset} to {OLDEST_OPSET}, the oldest that flow2onnx writes"
         )
-    Replay(b, source, opset).main_graph()
+    GraphImporter(b, source, opset).main_graph()
     ops = Counter(node.op_type for node in all_nodes(proto.graph.node))
     return Imported(b, dict(ops.most_common()), source.files)
 
@@ -58,7 +58,7 @@ def _refuse_what_cannot_be_kept(proto: onnx.ModelProto, opset: int) -> None:
     # Each of these refers to tensors or nodes that the optimizer may rename or remove.
     obstacles = {
         "training information": proto.training_info,
-        "device configurations": proto.configuration,
+        "device configurations": getattr(proto, "configuration", None),  # from onnx 1.18 on
         f"local functions at opset {opset}": opset < OLDEST_OPSET and proto.functions,
         f"ops of the domain {PRIVATE_DOMAIN}": any(e.domain == PRIVATE_DOMAIN for e in proto.opset_import),
     }

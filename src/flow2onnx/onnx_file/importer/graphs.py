@@ -1,4 +1,4 @@
-"""The replay of a graph. A node that we do not understand is carried: kept as it is, unseen by any rule."""
+"""Adding a graph's nodes to the Builder. One that we do not understand is carried: no rule sees it."""
 
 import graphlib
 from collections import ChainMap
@@ -34,11 +34,12 @@ from flow2onnx.onnx_file.importer.source import (
 )
 
 Scope: TypeAlias = ChainMap[str, Value]
-_DEEPEST_LOOP = 6  # a body is replayed for each guess at its shapes, and so is each loop in it
+_DEEPEST_LOOP = 6  # a body is imported again for each guess at its shapes, and so is each loop in it
+_WITH_OPTIONAL_OUTPUTS = ("Dropout", "GRU", "LayerNormalization", "LSTM", "MaxPool", "RNN")
 _GRAPH_FIELDS = "name doc_string metadata_props"
 
 
-class Replay:
+class GraphImporter:
     def __init__(self, b: Builder, source: OnnxSource, opset: int) -> None:
         self.b, self.source, self.opset = b, source, opset
         self.declarations = Declarations(b)
@@ -90,9 +91,10 @@ class Replay:
 
     def _in_order(self, graph: onnx.GraphProto) -> Sequence[onnx.NodeProto]:
         """onnxruntime takes nodes in any order."""
-        places = {name: i for i, node in enumerate(graph.node) for name in node.output}
+        producers = {name: i for i, node in enumerate(graph.node) for name in node.output}
         needs = {
-            i: sorted(places[n] for n in names_used(node) if n in places) for i, node in enumerate(graph.node)
+            i: sorted(producers[n] for n in names_used(node) if n in producers)
+            for i, node in enumerate(graph.node)
         }
         if all(place < i for i, earlier in needs.items() for place in earlier):
             return graph.node
@@ -265,14 +267,7 @@ class Replay:
 def _outputs(node: onnx.NodeProto) -> list[str]:
     """Without the optional ones at the end that are left out. Other ops may count those too."""
     names = list(node.output)
-    while not names[-1] and node.op_type in (
-        "Dropout",
-        "GRU",
-        "LayerNormalization",
-        "LSTM",
-        "MaxPool",
-        "RNN",
-    ):
+    while not names[-1] and node.op_type in _WITH_OPTIONAL_OUTPUTS:
         names.pop()
     return names
 

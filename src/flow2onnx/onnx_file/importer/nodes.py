@@ -12,8 +12,8 @@ from flow2onnx.ir.dtypes import FLOAT32, INT64, STRING, UNKNOWN, DType
 from flow2onnx.onnx_file.importer.source import OnnxSource, element_type, text
 
 _Attribute = onnx.AttributeProto
-# Each says what its absence says too, and would hide the node from a rule or from folding.
-_IDLE = {"allowzero": 0, "auto_pad": "NOTSET", "block_size": 0, "round_mode": "up", "saturate": 1}
+# An attribute at its default is dropped, or it would hide the node from a rule or from folding.
+_DEFAULTS = {"allowzero": 0, "auto_pad": "NOTSET", "block_size": 0, "round_mode": "up", "saturate": 1}
 _ORDINARY_TYPES = frozenset(
     "bfloat16 bool float16 float32 float64 int8 int16 int32 int64 object uint8 uint16 uint32 uint64".split()
 )
@@ -67,7 +67,7 @@ def add_understood(b: Builder, node: Node, count: int) -> list[Value] | None:
     if op == "Constant":
         ((name, value),) = attrs.items()
         return [b.const(value, _CONSTANT_TYPES.get(name.removeprefix("value_").removesuffix("s")))]
-    node.attrs = attrs = {k: v for k, v in attrs.items() if k not in _IDLE or _IDLE[k] != v}
+    node.attrs = attrs = {k: v for k, v in attrs.items() if k not in _DEFAULTS or _DEFAULTS[k] != v}
     if op == "CastLike":
         node.op, attrs["to"] = "Cast", node[1].dtype
         node.inputs.pop()
