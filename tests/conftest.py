@@ -3,9 +3,8 @@ import os
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault(
-    "TF_ENABLE_ONEDNN_OPTS", "0"
-)  # or else the processor decides which kernels are the oracle
+# With oneDNN, the processor would decide which kernels are the oracle.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 
 def pytest_addoption(parser):
@@ -17,16 +16,20 @@ def _opsets(config):
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `opset` runs once for each."""
+    """A test that takes `opset` runs once for each. Its `min_opset` stands in for the ones below that."""
     if "opset" in metafunc.fixturenames:
-        metafunc.parametrize("opset", _opsets(metafunc.config))
+        marker = metafunc.definition.get_closest_marker("min_opset")
+        lowest = marker.args[0] if marker else 0
+        metafunc.parametrize("opset", sorted({max(opset, lowest) for opset in _opsets(metafunc.config)}))
 
 
-def pytest_runtest_setup(item):
-    marker = item.get_closest_marker("min_opset")
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if marker and parameters.get("opset", max(_opsets(item.config))) < marker.args[0]:
-        pytest.skip(f"needs opset {marker.args[0]}")
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A test that skips in CI is no test."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
+    return report
 
 
 @pytest.fixture

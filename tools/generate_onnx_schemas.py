@@ -1,6 +1,6 @@
-"""Write builder/schemas.json: each ONNX op's signature per opset, and onnxruntime's CPU kernels for it.
+"""Write two tables: each ONNX op's signature per opset, and the element types of onnxruntime's CPU kernels.
 
-The table spares a conversion the import of `onnx`, and keeps the output the same on every machine.
+They spare a conversion the import of `onnx`, and keep the output the same on every machine.
 """
 
 import json
@@ -10,7 +10,8 @@ from pathlib import Path
 import onnx.defs
 from onnxruntime.capi import _pybind_state as runtime
 
-TABLE = Path(__file__).parents[1] / "src/flow2onnx/builder/schemas.json"
+PACKAGE = Path(__file__).parents[1] / "src/flow2onnx"
+SCHEMAS, KERNELS = PACKAGE / "builder/schemas.json", PACKAGE / "targets/onnxruntime/kernels.json"
 DOMAINS = ("", "ai.onnx.ml")
 
 
@@ -46,7 +47,8 @@ def describe(schema, kernels):
     }
 
 
-def main():
+def tables():
+    """The content of each file, by its path."""
     kernels = defaultdict(list)
     for kernel in runtime.get_all_opkernel_def():
         if kernel.provider == "CPUExecutionProvider":
@@ -58,9 +60,15 @@ def main():
             if not schema.domain and schema.since_version <= 11:
                 versions.clear()
             versions.append(describe(schema, kernels[schema.domain, schema.name]))
-    # An op's entry is JSON inside a string, so that loading the table parses only the ops in use.
-    entries = {op: json.dumps(versions, separators=(",", ":")) for op, versions in table.items()}
-    TABLE.write_text(json.dumps(entries, indent=0) + "\n")
+    types = {op: {str(v["since"]): v.pop("runnable") for v in versions} for op, versions in table.items()}
+    return {SCHEMAS: dict(table), KERNELS: types}
+
+
+def main():
+    for path, table in tables().items():
+        # An op's entry is JSON inside a string, so that loading the table parses only the ops in use.
+        entries = {op: json.dumps(entry, separators=(",", ":")) for op, entry in table.items()}
+        path.write_text(json.dumps(entries, indent=0) + "\n")
 
 
 if __name__ == "__main__":
