@@ -5,7 +5,7 @@ BIN := .venv/bin
 # Without cached bytecode, every start of the command compiles it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest lint bench
 
 demo: .venv/has-tensorflow
 	$(BIN)/python examples/demo_model.py build
@@ -13,6 +13,9 @@ demo: .venv/has-tensorflow
 
 test: .venv/has-test
 	$(BIN)/pytest -n 2 --opset 11,18,23
+
+test-oldest: .venv/oldest/ready
+	.venv/oldest/bin/pytest tests/test_common_models.py
 
 lint: .venv/has-test
 	$(BIN)/ruff check .
@@ -25,6 +28,11 @@ bench: .venv/has-bench
 
 .venv/has-%: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+.venv/oldest/ready: pyproject.toml | .venv/pyvenv.cfg
+	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/python -m pip install --quiet --editable . pytest $(shell $(PYTHON) tools/lowest_versions.py)
 	touch $@
 
 .venv/pyvenv.cfg:
