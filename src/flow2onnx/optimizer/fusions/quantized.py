@@ -3,7 +3,7 @@
 import numpy as np
 
 from flow2onnx.builder import Builder, op_kinds
-from flow2onnx.handlers.tensorflow.quantization.linear import dequantize_in_floats, quantize_in_floats
+from flow2onnx.builder.quantization import dequantize_in_floats, quantize_in_floats
 from flow2onnx.ir import Node, Value
 from flow2onnx.rewrite import Rules
 from flow2onnx.rewrite.patterns import is_stored, ranks_known, scalar, sole

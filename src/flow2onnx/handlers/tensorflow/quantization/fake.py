@@ -7,9 +7,9 @@ import numpy as np
 
 from flow2onnx.builder import Builder
 from flow2onnx.builder.canonical_forms import normalize_axis
+from flow2onnx.builder.quantization import along
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.handlers.tensorflow.quantization.linear import (
-    along,
     clamp,
     dequantize,
     quantize,
