@@ -3,13 +3,12 @@ from functools import partial
 
 import pytest
 
-from flow2onnx.errors import UnsupportedError
 from flow2onnx.optimizer import optimize
 from flow2onnx.optimizer.transposes import TransposeOptimizer
 from flow2onnx.optimizer.transposes.layout_cost import Problem
 from flow2onnx.optimizer.transposes.layout_plan import plan
-from graphs import built, highest_rank, optimized_counts
-from random_onnx import random_graph
+from graphs import built, highest_rank, optimized_counts, weights
+from random_onnx import STEPS, random_graph
 
 
 @pytest.mark.parametrize("seed", [*range(150), 1103, 1390])
@@ -17,17 +16,24 @@ def test_the_numbers_stay(seed):
     optimized_counts(*random_graph(seed, 14), opset=(11, 13, 18, 23)[seed % 4], tolerance=1e-4)
 
 
+NEED_THEIR_RANK = {"convolution", "convolution again", "pool", "resize", "branches", "loop"}
+
+
 @pytest.mark.parametrize("seed", range(60))
-def test_a_rank_limit_holds_or_is_refused(seed):
-    limit, graph = 3 + seed % 2, random_graph(seed, 12)
-    b = built(*graph)
-    try:
-        optimize(b, limit)
-    except UnsupportedError as error:
-        assert f"limit of {limit}" in str(error)
-    else:
-        assert highest_rank(b) <= limit
-        optimized_counts(*graph, tolerance=1e-4, run=partial(optimize, max_rank=limit))
+def test_a_rank_limit_is_met(seed):
+    grow, *shapes = random_graph(seed, 12, [kind for kind in STEPS if kind not in NEED_THEIR_RANK])
+    limit = len(shapes[0])
+
+    def build(b, x, y):
+        """The ends are within the limit, and what lies between them is not."""
+        x, y = (b.unsqueeze(value, [-1]) * weights(2) for value in (x, y))
+        return [b.reshape(value, [-1]) for value in (b.op("Tanh", x), *grow(b, x, y))]
+
+    b = built(build, *shapes)
+    assert highest_rank(b) > limit
+    optimize(b, limit)
+    assert highest_rank(b) <= limit
+    optimized_counts(build, *shapes, tolerance=1e-4, run=partial(optimize, max_rank=limit))
 
 
 def _cheapest(problem, orders_of):

@@ -1,4 +1,4 @@
-"""The optimizer: a fixed order of passes over a model that the Builder knows."""
+"""The optimizer: a fixed order of passes over a model. It imports `rewrite` and `targets`, and no handler."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,10 +13,10 @@ from flow2onnx.optimizer.fusions.affine import fold_affine
 from flow2onnx.optimizer.fusions.dilation import fuse_dilated_convolutions
 from flow2onnx.optimizer.fusions.normalization import fuse_normalizations
 from flow2onnx.optimizer.fusions.pads import fold_padding
-from flow2onnx.optimizer.fusions.products import fuse_products
 from flow2onnx.optimizer.fusions.quantized import choose_quantized_forms, move_integers
 from flow2onnx.optimizer.fusions.rearrangements import fuse_rearrangements
 from flow2onnx.optimizer.fusions.recurrent import fuse_recurrent_layers
+from flow2onnx.optimizer.ranks import limit_rank
 from flow2onnx.optimizer.reshapes import collapse_reshapes, sink_squeezes
 from flow2onnx.optimizer.runtime_forms import choose_runtime_forms
 from flow2onnx.optimizer.transposes import TransposeOptimizer
@@ -32,7 +32,7 @@ class Pass(NamedTuple):
 
 
 _TIDY = Rules(simplify_control_flow, merge_transposes, collapse_reshapes, clean_up)
-_FOLD = Rules(sink_squeezes, fold_padding, fold_affine, fuse_products, fuse_rearrangements, _TIDY)
+_FOLD = Rules(sink_squeezes, fold_padding, fold_affine, fuse_rearrangements, _TIDY)
 _EXPAND_BLOCK_OPS = Pass("expand block ops", expand_block_ops)
 
 PASSES = (
@@ -51,12 +51,12 @@ PASSES = (
 
 
 def passes_for(max_rank: int | None, optimizing: bool = True) -> Sequence[Pass]:
-    return _with_rank_limit(PASSES if optimizing else (), max_rank)
+    return (*(PASSES if optimizing else ()), *_rank_passes(max_rank))
 
 
 def optimize(b: Builder, max_rank: int | None = None, passes: Sequence[Pass] = PASSES) -> None:
     """Run the passes. With `max_rank`, leave no tensor with more dims than that, or refuse the model."""
-    for step in _with_rank_limit(passes, max_rank):
+    for step in (*passes, *_rank_passes(max_rank)):
         try:
             step.run(b)
         except (UnsupportedError, MemoryError):
@@ -68,9 +68,6 @@ def optimize(b: Builder, max_rank: int | None = None, passes: Sequence[Pass] = P
             ) from error
 
 
-def _with_rank_limit(passes: Sequence[Pass], max_rank: int | None) -> Sequence[Pass]:
-    if max_rank is None:
-        return passes
-    from flow2onnx.optimizer.ranks import limit_rank
-
-    return (*passes, _EXPAND_BLOCK_OPS, Pass("limit the rank", partial(limit_rank, limit=max_rank)))
+def _rank_passes(max_rank: int | None) -> Sequence[Pass]:
+    limit = max_rank and Pass("limit the rank", partial(limit_rank, limit=max_rank))
+    return (_EXPAND_BLOCK_OPS, limit) if limit else ()

@@ -6,20 +6,20 @@ import numpy as np
 
 from flow2onnx.builder import Builder, op_kinds
 from flow2onnx.builder.builder import END
-from flow2onnx.builder.shape_rules import broadcast_shapes
+from flow2onnx.builder.shape_rules import broadcast_shapes, slice_axes
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dims import Dim, product
 from flow2onnx.ir.dtypes import INT64
 from flow2onnx.rewrite import Rules
-from flow2onnx.rewrite.patterns import ranks_known, scalar, sole
+from flow2onnx.rewrite.patterns import constant_parameters, ranks_known, scalar, sole
 
 clean_up = Rules()
 
 
 @clean_up.rule("Cast")
-def _cast_chain(b: Builder, node: Node) -> Value | None:
-    """A first cast that loses nothing can go."""
+def cast_of_cast(b: Builder, node: Node) -> Value | None:
+    """Cast(Cast(x))  ->  Cast(x), if the inner one loses nothing"""
     inner = node[0].made_by("Cast")
     if inner is None:
         return None
@@ -31,7 +31,8 @@ def _cast_chain(b: Builder, node: Node) -> Value | None:
 
 
 @clean_up.rule("Add", "Sub", "Mul", "Div")
-def _neutral_operand(b: Builder, node: Node) -> Value | None:
+def neutral_operand(b: Builder, node: Node) -> Value | None:
+    """x + 0, x - 0, x * 1, x / 1  ->  x"""
     neutral = float(node.op in ("Mul", "Div"))
     for index in (0, 1) if node.op in ("Add", "Mul") else (0,):
         x = node[index]
@@ -42,8 +43,8 @@ def _neutral_operand(b: Builder, node: Node) -> Value | None:
 
 
 @clean_up.rule(*op_kinds.BROADCASTING - {"PRelu"})
-def _needless_expand(b: Builder, node: Node) -> Value | None:
-    """The op broadcasts by itself."""
+def expand_before_broadcast(b: Builder, node: Node) -> Value | None:
+    """Add(Expand(x), y)  ->  Add(x, y), if that broadcasts to the same shape"""
     for index, value in enumerate(node.operands):
         if (expand := value.made_by("Expand")) and ranks_known(node) and ranks_known(expand):
             inputs = [*node.operands[:index], expand[0], *node.operands[index + 1 :]]
@@ -53,7 +54,8 @@ def _needless_expand(b: Builder, node: Node) -> Value | None:
 
 
 @clean_up.rule("Div")
-def _sum_over_count(b: Builder, node: Node) -> Value | None:
+def sum_over_count(b: Builder, node: Node) -> Value | None:
+    """ReduceSum(x) / count  ->  ReduceMean(x)"""
     total = sole(node[0], "ReduceSum")
     if total is None or "axes" not in total.attrs or not ranks_known(total) or total[0].dtype.kind != "f":
         return None
@@ -63,8 +65,8 @@ def _sum_over_count(b: Builder, node: Node) -> Value | None:
 
 
 @clean_up.rule("Where")
-def _mean_with_equal_weights(b: Builder, node: Node) -> Value | None:
-    """Sum(x) / Sum(ones), or 0 if there are none: how Keras 2 takes a mean when it has no mask."""
+def mean_with_equal_weights(b: Builder, node: Node) -> Value | None:
+    """Where(Sum(ones) == 0, 0, Sum(x) / Sum(ones))  ->  ReduceMean(x), from Keras 2's unmasked mean"""
     is_empty, quotient = node[0].made_by("Equal"), node[2].made_by("Div")
     total, count = (value.made_by("ReduceSum") for value in quotient.operands) if quotient else (None, None)
     if not is_empty or not total or not count or is_empty[0] is not count.output or not ranks_known(total):
@@ -77,14 +79,15 @@ def _mean_with_equal_weights(b: Builder, node: Node) -> Value | None:
 
 
 @clean_up.rule("Not")
-def _double_negation(b: Builder, node: Node) -> Value | None:
+def double_negation(b: Builder, node: Node) -> Value | None:
+    """Not(Not(x))  ->  x"""
     inner = node[0].made_by("Not")
     return inner and inner[0]
 
 
 @clean_up.rule("Gather")
-def _wrapped_indices(b: Builder, node: Node) -> Value | None:
-    """Gather counts a negative index from the end by itself: Where(i < 0, i + size, i)  =>  i"""
+def wrapped_indices(b: Builder, node: Node) -> Value | None:
+    """Gather(x, Where(i < 0, i + size, i))  ->  Gather(x, i)"""
     choice = node[1].made_by("Where")
     if choice is None or node[0].known_shape is None or node[1].known_shape != choice[2].known_shape:
         return None
@@ -97,21 +100,19 @@ def _wrapped_indices(b: Builder, node: Node) -> Value | None:
 
 
 @clean_up.rule("Unsqueeze")
-def _gather_that_keeps_its_axis(b: Builder, node: Node) -> Value | None:
+def gather_that_keeps_its_axis(b: Builder, node: Node) -> Value | None:
+    """Unsqueeze(Gather(x, i))  ->  Gather(x, [i])"""
     gather = sole(node[0], "Gather")
     if gather is None or not gather[1].is_const or gather[1].rank or gather.output.content is not None:
         return None
     axis = gather.attrs["axis"]
-    return (
-        b.gather(gather[0], gather[1].ints(), axis)
-        if node.attrs.get("axes") == (axis,) and axis >= 0
-        else None
-    )
+    is_same_axis = axis >= 0 and node.attrs.get("axes") == (axis,)
+    return b.gather(gather[0], gather[1].ints(), axis) if is_same_axis else None
 
 
 @clean_up.rule("ReverseSequence")
-def _whole_reversal(b: Builder, node: Node) -> Value | None:
-    """A Slice can do that in any layout."""
+def whole_reversal(b: Builder, node: Node) -> Value | None:
+    """ReverseSequence(x, full lengths)  ->  Slice(x, step -1), which runs in any layout"""
     axis, lengths = node.attrs.get("time_axis", 0), node[1]
     if repeated := lengths.made_by("Expand", "Tile"):
         lengths = repeated[0]
@@ -121,44 +122,33 @@ def _whole_reversal(b: Builder, node: Node) -> Value | None:
 
 
 @clean_up.rule("Slice")
-def _slice_of_slice(b: Builder, node: Node) -> Value | None:
-    """Slices of different axes are one."""
+def slice_of_slice(b: Builder, node: Node) -> Value | None:
+    """Slice(Slice(x))  ->  Slice(x), if they cut different axes"""
     inner = sole(node[0], "Slice")
-    if (
-        inner is None
-        or not ranks_known(node)
-        or not all(v.is_const for n in (inner, node) for v in n.operands[1:])
-    ):
+    if not (inner and ranks_known(inner, node) and constant_parameters(inner) and constant_parameters(node)):
         return None
-    columns: list[list[int]] = [[], [], [], []]
-    for part in (inner, node):
-        count = len(part[1].ints())
-        defaults = [[], [], list(range(count)), [1] * count]
-        for index, column in enumerate(columns):
-            given = part.optional(index + 1)
-            column += given.ints() if given else defaults[index]
-    axes = [axis % node[0].rank for axis in columns[2]]
-    return (
-        b.slice(inner[0], columns[0], columns[1], axes, columns[3]) if len(set(axes)) == len(axes) else None
-    )
+    starts, ends = (inner[i].ints() + node[i].ints() for i in (1, 2))
+    axes = [axis for part in (inner, node) for axis in slice_axes(part) or ()]
+    steps = [part.optional(4) or b.const([1] * len(part[1].ints())) for part in (inner, node)]
+    return b.slice(inner[0], starts, ends, axes, steps) if len(set(axes)) == len(axes) else None
 
 
 @clean_up.rule("Cast", "Concat", "Gather", "Slice", "Unsqueeze")
-def _dims_straight_from_shapes(b: Builder, node: Node) -> Value | None:
-    """Dims that were cast, picked apart and packed again are one Gather per tensor."""
+def dims_straight_from_shapes(b: Builder, node: Node) -> Value | None:
+    """Dims of x that are cast, picked apart and packed again  ->  Gather(Shape(x), axes)"""
     output = node.output
     if output.content is None or output.dtype != INT64 or output.rank > 1 or _is_direct(node):
         return None
-    places = _places_of_dims(node)
+    sources = _sources_of_dims(node)
     wanted = elements(output) or []
-    if not all(isinstance(dim, int) or dim in places for dim in wanted):
+    if not all(isinstance(dim, int) or dim in sources for dim in wanted):
         return None
     if output.rank == 0:
-        return b.gather(*places[wanted[0]])
+        return b.gather(*sources[wanted[0]])
     parts = []
-    for shape, run in groupby(wanted, lambda dim: None if isinstance(dim, int) else places[dim][0]):
+    for shape, run in groupby(wanted, lambda dim: None if isinstance(dim, int) else sources[dim][0]):
         dims = list(run)
-        parts.append(b.const(dims) if shape is None else b.gather(shape, [places[dim][1] for dim in dims]))
+        parts.append(b.const(dims) if shape is None else b.gather(shape, [sources[dim][1] for dim in dims]))
     return b.concat(parts, 0)
 
 
@@ -168,17 +158,16 @@ def _is_direct(node: Node) -> bool:
     return node.op in ("Gather", "Slice") and node[0].made_by("Shape") is not None
 
 
-def _places_of_dims(node: Node) -> dict[Dim | None, tuple[Value, int]]:
-    """For each dim that the computation of `node` reads: the Shape's output and the place in it."""
-    places: dict[Dim | None, tuple[Value, int]] = {}
+def _sources_of_dims(node: Node) -> dict[Dim | None, tuple[Value, int]]:
+    """For each dim that the computation of `node` reads: the Shape's output and the index in it."""
+    sources: dict[Dim | None, tuple[Value, int]] = {}
     nodes = [node]
     for current in nodes:
         if current.op == "Shape":
             for index, dim in enumerate(elements(current.output) or ()):
-                places.setdefault(dim, (current.output, index))
+                sources.setdefault(dim, (current.output, index))
         elif len(nodes) < 64:
-            nodes += [
-                v.node for v in current.operands if v.node and v.content is not None and v.node not in nodes
-            ]
-    places.pop(None, None)
-    return places
+            known = [v.node for v in current.operands if v.node and v.content is not None]
+            nodes += [producer for producer in known if producer not in nodes]
+    sources.pop(None, None)
+    return sources

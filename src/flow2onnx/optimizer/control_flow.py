@@ -10,22 +10,24 @@ simplify_control_flow = Rules()
 
 
 @simplify_control_flow.rule("If")
-def _decided_branch(b: Builder, node: Node) -> list[Value] | None:
+def decided_branch(b: Builder, node: Node) -> list[Value] | None:
+    """If(constant, then, else)  ->  the branch that is taken"""
     if not node[0].is_const:
         return None
     return b.inline(node.attrs["then_branch" if node[0].item() else "else_branch"])
 
 
 @simplify_control_flow.rule("If")
-def _same_in_both_branches(b: Builder, node: Node) -> None:
+def same_in_both_branches(b: Builder, node: Node) -> None:
+    """If(c, then: x, else: x)  ->  x"""
     for output, one, other in zip(node.outputs, *(branch.outputs for branch in node.subgraphs)):
         if one is other:
             replace_uses(output, one)
 
 
 @simplify_control_flow.rule("Loop")
-def _unchanging_state(b: Builder, node: Node) -> None:
-    """State that each round hands on as it is, or sets to its initial value, need not be carried."""
+def unchanging_state(b: Builder, node: Node) -> None:
+    """A Loop's state that every round hands on, or sets to its initial value  ->  that initial value"""
     body: Graph = node.attrs["body"]
     for k, parameter in enumerate(body.inputs[FIRST_STATE:]):
         initial = node[k + FIRST_STATE]
@@ -35,13 +37,14 @@ def _unchanging_state(b: Builder, node: Node) -> None:
 
 
 @simplify_control_flow.rule("If", "Loop")
-def _unused_outputs(b: Builder, node: Node) -> None:
+def unused_outputs(b: Builder, node: Node) -> None:
+    """a, unused = If(...)  ->  a = If(...), and the same for a Loop"""
     drop_unused_outputs_of(node)
 
 
 @simplify_control_flow.rule("Gather")
-def _packed_and_picked(b: Builder, node: Node) -> Value | None:
-    """An index that was packed into a vector and is picked from it, as the round is in `x[:, round]`."""
+def packed_and_picked(b: Builder, node: Node) -> Value | None:
+    """Gather(Concat(..., Unsqueeze(i), ...), its position)  ->  i, as in `x[:, round]`"""
     axis, index = node.attrs["axis"], node[1]
     if not index.is_const or index.known_shape != () or node[0].known_shape is None:
         return None

@@ -42,7 +42,8 @@ def reshape_simply(b: Builder, x: Value, shape: Shape) -> Value | None:
 
 
 @collapse_reshapes.rule(*op_kinds.RESHAPES)
-def _chain(b: Builder, node: Node) -> Value | None:
+def reshape_of_reshape(b: Builder, node: Node) -> Value | None:
+    """Reshape(Reshape(x))  ->  Reshape(x), or x. Squeeze, Unsqueeze and Flatten count as reshapes."""
     shape, source = node.output.known_shape, node[0]
     sources: list[Value] = []
     while inner := source.made_by(*op_kinds.RESHAPES):
@@ -59,15 +60,14 @@ def _chain(b: Builder, node: Node) -> Value | None:
 
 
 @collapse_reshapes.rule("Reshape", "Unsqueeze")
-def _kept_dims(b: Builder, node: Node) -> Value | None:
-    """A reduction can leave its axes in place by itself."""
+def kept_dims(b: Builder, node: Node) -> Value | None:
+    """Unsqueeze(Reduce(x, axes), axes)  ->  Reduce(x, axes, keepdims=1)"""
     inner = sole(node[0], *op_kinds.REDUCTIONS)
     if inner is None or "axes" not in inner.attrs or not ranks_known(inner):
         return None
     kept = tuple(1 if axis in inner.attrs["axes"] else dim for axis, dim in enumerate(inner[0].shape))
-    return (
-        b.op(inner.op, inner[0], **inner.attrs_with(keepdims=1)) if kept == node.output.known_shape else None
-    )
+    is_kept = kept == node.output.known_shape
+    return b.op(inner.op, inner[0], **inner.attrs_with(keepdims=1)) if is_kept else None
 
 
 def _is_absolute(reshape: Node) -> bool:
@@ -77,8 +77,8 @@ def _is_absolute(reshape: Node) -> bool:
 
 
 @sink_squeezes.rule(*op_kinds.ELEMENTWISE, "Pad", "Concat")
-def _sink(b: Builder, node: Node) -> Value | None:
-    """Squeeze -> op  =>  op -> Squeeze, for it to cancel the next Unsqueeze.
+def op_after_squeeze(b: Builder, node: Node) -> Value | None:
+    """op(Squeeze(x))  ->  Squeeze(op(x)), so that the Squeeze cancels the next Unsqueeze
 
     TensorFlow runs a 1-D convolution as a 2-D one between the two, which is also faster in onnxruntime.
     """
@@ -93,8 +93,8 @@ def _sink(b: Builder, node: Node) -> Value | None:
     def widened(value: Value) -> Value:
         if value.node is not None:
             return value.node[0]
-        place = axis - (3 - value.rank)
-        return b.unsqueeze(value, [place]) if place > 0 or node.op == "Concat" else value
+        own_axis = axis - (3 - value.rank)
+        return b.unsqueeze(value, [own_axis]) if own_axis > 0 or node.op == "Concat" else value
 
     inputs = [*map(widened, data), *node.inputs[len(data) :]]
     if node.op == "Concat":
@@ -105,8 +105,8 @@ def _sink(b: Builder, node: Node) -> Value | None:
 
 
 @sink_squeezes.rule("Unsqueeze")
-def _lift_over_pad(b: Builder, node: Node) -> Value | None:
-    """Pad -> Unsqueeze  =>  Unsqueeze -> Pad, which brings the Pad next to its convolution."""
+def unsqueeze_after_pad(b: Builder, node: Node) -> Value | None:
+    """Unsqueeze(Pad(x))  ->  Pad(Unsqueeze(x)), which brings the Pad next to its convolution"""
     pad = sole(node[0], "Pad")
     if not pad or not pad[1].is_const or pad.optional(3) or node.attrs.get("axes") not in ((1,), (2,)):
         return None
@@ -118,16 +118,14 @@ def _lift_over_pad(b: Builder, node: Node) -> Value | None:
 
 def _widened_pads(b: Builder, pad: Node, axis: int) -> Value:
     """The pads of three axes, with none for a new one."""
-    places = [0, 1, 2, 3, 4, 5]
-    places[3 + axis : 3 + axis] = places[axis:axis] = [6]
-    return b.gather(b.vector([pad[1], 0]), places)
+    indices = [0, 1, 2, 3, 4, 5]
+    indices[3 + axis : 3 + axis] = indices[axis:axis] = [6]
+    return b.gather(b.vector([pad[1], 0]), indices)
 
 
 def _squeezed_axis(value: Value) -> int:
     """The inner axis of size 1 that a reshape from four dims to three dropped, or 0."""
     reshape = value.made_by("Squeeze", "Reshape")
     wide = (reshape and reshape[0].known_shape) or ()
-    is_dropped = lambda axis: (
-        len(wide) == 4 and wide[axis] == 1 and (*wide[:axis], *wide[axis + 1 :]) == value.shape
-    )
-    return next(filter(is_dropped, (2, 1)), 0)
+    axes = (2, 1) if len(wide) == 4 else ()
+    return next((a for a in axes if wide[a] == 1 and (*wide[:a], *wide[a + 1 :]) == value.shape), 0)

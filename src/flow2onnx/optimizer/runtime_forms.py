@@ -1,4 +1,7 @@
-"""Of two equal forms, the one that runtimes have the better kernels for. These run once layouts are set."""
+"""Of two equal forms, the one that runtimes have the better kernels for. These run once layouts are set.
+
+onnxruntime runs these forms in the blocked layout of its convolutions, and the others only in the plain one.
+"""
 
 import numpy as np
 
@@ -14,36 +17,28 @@ _EPSILON = 2.0**-16  # some runtimes refuse 0, and this one leaves the sum with 
 
 
 @choose_runtime_forms.rule("ReduceMean")
-def _global_pool(b: Builder, node: Node) -> Value | None:
-    """onnxruntime pools in the blocked layout of its convolutions, and reduces only in the plain one."""
+def global_pool(b: Builder, node: Node) -> Value | None:
+    """ReduceMean(image, axes=[2, 3])  ->  GlobalAveragePool(image)"""
     x = node[0]
-    if (
-        not ranks_known(node)
-        or x.rank != 4
-        or node.attrs.get("axes") != (2, 3)
-        or x.dtype not in (FLOAT32, FLOAT16)
-    ):
+    if not ranks_known(node) or x.rank != 4 or node.attrs.get("axes") != (2, 3):
         return None
-    if not _follows_convolution(x):
+    if x.dtype not in (FLOAT32, FLOAT16) or not _follows_convolution(x):
         return None
     pooled = b.op("GlobalAveragePool", x)
     return pooled if node.attrs["keepdims"] else b.squeeze(pooled, [2, 3])
 
 
 @choose_runtime_forms.rule("Add")
-def _batch_norm(b: Builder, node: Node) -> Value | None:
-    """A scale and a shift per channel. onnxruntime runs this one node in the blocked layout too."""
+def batch_norm(b: Builder, node: Node) -> Value | None:
+    """image * scale + shift, both per channel  ->  BatchNormalization(image)"""
     if not ranks_known(node) or node.output.rank != 4 or node.output.dtype != FLOAT32:
         return None
     scaled, shift = sorted(node.operands, key=lambda value: value.is_const)
     if (product := sole(scaled, "Mul")) is None or not ranks_known(product):
         return None
     x, scale = sorted(product.operands, key=lambda value: value.is_const)
-    if x.shape != node.output.shape or not all(
-        v.is_const and varying_axes(v, 4) == [1] for v in (scale, shift)
-    ):
-        return None
-    if not _follows_convolution(x):
+    is_per_channel = all(v.is_const and varying_axes(v, 4) == [1] for v in (scale, shift))
+    if x.shape != node.output.shape or not is_per_channel or not _follows_convolution(x):
         return None
     scale, shift = b.reshape(scale, [-1]), b.reshape(shift, [-1])
     mean, variance = (np.full(scale.array().shape, number, FLOAT32) for number in (0, 1 - _EPSILON))

@@ -8,7 +8,7 @@ from flow2onnx.ir import Node, Value
 
 Perm = tuple[int, ...]
 
-_KEEPING_PIXELS = op_kinds.ELEMENTWISE | {"MatMul", "Squeeze", "Transpose", "Unsqueeze"}
+_PER_PIXEL = op_kinds.ELEMENTWISE | {"MatMul", "Squeeze", "Transpose", "Unsqueeze"}
 _MOST_NEIGHBOURS = 40
 
 
@@ -56,23 +56,23 @@ def varying_axes(operand: Value, rank: int) -> list[int] | None:
     return [axis for axis, dim in enumerate(operand.shape, rank - operand.rank) if dim != 1]
 
 
-def ranks_known(node: Node) -> bool:
-    return all(value.known_shape is not None for value in (*node.operands, *node.outputs))
+def ranks_known(*nodes: Node) -> bool:
+    return all(v.known_shape is not None for node in nodes for v in (*node.operands, *node.outputs))
+
+
+def constant_parameters(node: Node) -> bool:
+    """Whether all inputs but the first are constants."""
+    return all(value.is_const for value in node.operands[1:])
 
 
 def is_beside_convolution(node: Node) -> bool:
-    """Whether a convolution makes or takes the pixels that `node` works on, but for steps on each pixel."""
+    """Whether only per-pixel ops lie between `node` and a convolution of the same image."""
     open_dims = {dim for dim in node.output.shape if not isinstance(dim, int)}
-    near = [node]
-    for each in near:  # which grows
-        if each.op == "Conv" and open_dims <= {
-            *(each[0].known_shape or ()),
-            *(each.output.known_shape or ()),
-        }:
+    queue = [node]
+    for each in queue:
+        if each.op == "Conv" and ranks_known(each) and open_dims <= {*each[0].shape, *each.output.shape}:
             return 0 not in node.output.shape
-        if each.op in _KEEPING_PIXELS and len(near) < _MOST_NEIGHBOURS:
-            around = [*(value.node for value in each.operands), *each.output.consumers]
-            near += [
-                other for other in dict.fromkeys(around) if other and other.is_known and other not in near
-            ]
+        if each.op in _PER_PIXEL and len(queue) < _MOST_NEIGHBOURS:
+            around = dict.fromkeys([*(value.node for value in each.operands), *each.output.consumers])
+            queue += [other for other in around if other and other.is_known and other not in queue]
     return False

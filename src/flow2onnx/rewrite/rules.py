@@ -7,7 +7,7 @@ from typing import TypeAlias
 from flow2onnx.builder.builder import Builder
 from flow2onnx.builder.schemas import is_op
 from flow2onnx.errors import ShapeError
-from flow2onnx.ir import Graph, Node, Value
+from flow2onnx.ir import Graph, Model, Node, Value
 from flow2onnx.ir.edits import remove_dead_nodes, remove_if_unused, replace_uses
 
 ANY_OP = "*"  # the anchor of a rule that sees every node
@@ -57,6 +57,19 @@ class Rules:
         changed = _rewrite(b, b.model.graph, self.by_op)
         remove_dead_nodes(b.model.graph)
         return changed
+
+
+def explain_declined(model: Model) -> list[str]:
+    """A line for each reason why a rule declined, unless the node was replaced in another way."""
+    remaining = {node.origin for node in model.graph.walk()}
+    names: dict[tuple[str, str], list[str]] = {}
+    for (origin, rule), reason in model.declined.items():
+        if origin in remaining:
+            names.setdefault((rule.strip("_").replace("_", " "), reason), []).append(origin.name)
+    return [
+        f"{rule} at {first!r}{f' and {len(rest)} more' if rest else ''}: {reason}"
+        for (rule, reason), (first, *rest) in names.items()
+    ]
 
 
 def _rewrite(b: Builder, graph: Graph, rules: Mapping[str, list[Rule]]) -> bool:

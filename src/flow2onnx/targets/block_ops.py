@@ -12,7 +12,8 @@ expand_block_ops = Rules()
 
 
 @expand_block_ops.rule("SpaceToBatch")
-def _space_to_batch(b: Builder, node: Node) -> Value:
+def space_to_batch(b: Builder, node: Node) -> Value:
+    """SpaceToBatch(x)  ->  Reshape(Transpose(Reshape(Pad(x))))"""
     block, before, after, first = _parameters(b, node)
     x = b.pad(node[0], [*[0] * first, before], [*[0] * first, after])
     batch, *others = b.dims(x, range(first))
@@ -23,7 +24,8 @@ def _space_to_batch(b: Builder, node: Node) -> Value:
 
 
 @expand_block_ops.rule("BatchToSpace")
-def _batch_to_space(b: Builder, node: Node) -> Value:
+def batch_to_space(b: Builder, node: Node) -> Value:
+    """BatchToSpace(x)  ->  Slice(Reshape(Transpose(Reshape(x))))"""
     block, before, after, first = _parameters(b, node)
     x, count = node[0], len(block)
     batch, *others = b.dims(x, range(first))

@@ -16,15 +16,16 @@ for_older_opsets = Rules()
 
 
 @for_older_opsets.rule("GreaterOrEqual", "LessOrEqual")
-def _comparison(b: Builder, node: Node) -> Value | None:
+def comparison(b: Builder, node: Node) -> Value | None:
+    """GreaterOrEqual(a, b)  ->  Greater(a, b) | Equal(a, b), before opset 12"""
     if b.opset >= 12:
         return None
     return b.op(node.op.removesuffix("OrEqual"), *node.inputs) | b.op("Equal", *node.inputs)
 
 
 @for_older_opsets.rule("Gelu")
-def _gelu(b: Builder, node: Node) -> Value | None:
-    """In the very forms that onnxruntime fuses."""
+def gelu(b: Builder, node: Node) -> Value | None:
+    """Gelu(x)  ->  its formula, before opset 20, spelled as onnxruntime fuses it"""
     x = node[0]
     if b.opset >= 20:
         return None
@@ -37,8 +38,8 @@ def _gelu(b: Builder, node: Node) -> Value | None:
 
 
 @for_older_opsets.rule("Softmax", "LogSoftmax")
-def _softmax(b: Builder, node: Node) -> Value | None:
-    """Before opset 13 these ops flatten everything from their axis on."""
+def softmax(b: Builder, node: Node) -> Value | None:
+    """Softmax(x, inner axis)  ->  Exp(x - max) / sum. Before opset 13 the op flattens from its axis on."""
     x, axis = node[0], node.attrs["axis"]
     if b.opset >= 13 or axis == -1 or all(dim == 1 for dim in x.shape[axis + 1 :]):
         return None
@@ -49,8 +50,8 @@ def _softmax(b: Builder, node: Node) -> Value | None:
 
 
 @for_older_opsets.rule("Reshape")
-def _literal_zeros(b: Builder, node: Node) -> Value | None:
-    """Before opset 14 a 0 always copies a dim. So give an empty tensor a 0 at each place to copy."""
+def literal_zeros(b: Builder, node: Node) -> Value | None:
+    """Reshape(x, allowzero=1)  ->  If(x is empty, Expand, Reshape). Before opset 14 a 0 copies a dim."""
     if b.opset >= 14 or not node.attrs.get("allowzero"):
         return None
     x, target, known = node[0], node[1], elements(node[1])

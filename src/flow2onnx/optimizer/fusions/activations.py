@@ -6,15 +6,18 @@ from itertools import permutations
 from flow2onnx.builder import Builder
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import FLOAT16, FLOAT32
-from flow2onnx.optimizer.fusions.polynomial import ancestors, expand, is_formula
-from flow2onnx.rewrite import Rules
+from flow2onnx.optimizer.fusions.polynomial import Powers, ancestors, expand, is_formula, producers
+from flow2onnx.rewrite import NoMatch, Rewritten, Rules
 from flow2onnx.rewrite.patterns import ranks_known, scalar, sole
 
 fuse_activations = Rules()
 
 _ROOT_HALF, _SLOPE = math.sqrt(0.5), math.sqrt(2 / math.pi)
-# Per function f: its argument as a polynomial of x, and Gelu as one of x and f.
-_GELUS: dict[str, tuple[dict[tuple[int, ...], float], dict[tuple[int, ...], float]]] = {
+# Gelu's three formulas. Each entry has f's argument by powers of x, and the result by powers of (x, f).
+#   0.5 x (1 + Erf(x / sqrt(2)))
+#   0.5 x Erfc(-x / sqrt(2))
+#   0.5 x (1 + Tanh(sqrt(2 / pi) (x + 0.044715 x^3)))
+_GELUS: dict[str, tuple[dict[Powers, float], dict[Powers, float]]] = {
     "Erf": ({(1,): _ROOT_HALF}, {(1, 0): 0.5, (1, 1): 0.5}),
     "Erfc": ({(1,): -_ROOT_HALF}, {(1, 1): 0.5}),
     "Tanh": ({(1,): _SLOPE, (3,): _SLOPE * 0.044715}, {(1, 0): 0.5, (1, 1): 0.5}),
@@ -27,41 +30,33 @@ def _tolerance(node: Node) -> float | None:
 
 
 @fuse_activations.rule("Mul", "Div")
-def _gelu(b: Builder, node: Node) -> Value | None:
+def gelu(b: Builder, node: Node) -> Rewritten:
+    """Any of the formulas above, however it is multiplied out  ->  Gelu(x)"""
     if (tolerance := _tolerance(node)) is None:
         return None
-    for function in filter(None, (value.made_by(*_GELUS) for value in ancestors(node, 4))):
+    declined = None
+    for function in producers(node, 4, *_GELUS):
         argument, result = _GELUS[function.op]
-        for x in ancestors(function, 6):
-            if (
-                x.known_shape == node.output.shape
-                and is_formula(expand(function[0], x), argument, tolerance)
-                and is_formula(expand(node.output, x, function.output), result, tolerance)
-            ):
+        for x in (value for value in ancestors(function, 6) if value.known_shape == node.output.shape):
+            inner = expand(function[0], x) or {}
+            outer = expand(node.output, x, function.output) if inner.keys() == argument.keys() else None
+            if is_formula(inner, argument, tolerance) and is_formula(outer, result, tolerance):
                 return b.op("Gelu", x, approximate="tanh" if function.op == "Tanh" else None)
-    return None
+            if outer and outer.keys() == result.keys():
+                declined = NoMatch(f"the constants around {function.op} are not Gelu's, to {tolerance:g}")
+    return declined
 
 
 @fuse_activations.rule("Mul", "Div")
-def _hard_sigmoid_or_swish(b: Builder, node: Node) -> Value | None:
-    """Clip(x + 3, 0, 6) / 6, and that times x."""
+def hard_sigmoid_or_swish(b: Builder, node: Node) -> Value | None:
+    """Clip(x + 3, 0, 6) / 6  ->  HardSigmoid(x), and that times x  ->  HardSwish(x)"""
     if (tolerance := _tolerance(node)) is None:
         return None
-    for gate in filter(None, (value.made_by("Clip", "HardSigmoid") for value in ancestors(node, 2))):
-        if gate.op == "HardSigmoid":
-            x, scale = gate[0], 1.0
-            if gate.attrs.get("beta", 0.5) != 0.5 or not math.isclose(
-                gate.attrs.get("alpha", 0), 1 / 6, rel_tol=2e-6
-            ):
-                continue
-        else:
-            shifted = gate[0].made_by("Add")
-            if shifted is None or [scalar(gate.optional(i)) for i in (1, 2)] != [0, 6]:
-                continue
-            x, scale = next(ancestors(shifted, 1), shifted[0]), 1 / 6
-            if not is_formula(expand(gate[0], x), {(0,): 3, (1,): 1}):
-                continue
-        result = expand(node.output, x, gate.output) if x.known_shape == node.output.shape else None
+    for gate in producers(node, 2, "Clip", "HardSigmoid"):
+        x, scale = _gate_input(gate), 1 / 6 if gate.op == "Clip" else 1.0
+        if x is None or x.known_shape != node.output.shape:
+            continue
+        result = expand(node.output, x, gate.output)
         is_swish = is_formula(result, {(1, 1): scale}, tolerance)
         if is_swish and b.supports("HardSwish"):
             return b.op("HardSwish", x)
@@ -71,11 +66,20 @@ def _hard_sigmoid_or_swish(b: Builder, node: Node) -> Value | None:
     return None
 
 
+def _gate_input(gate: Node) -> Value | None:
+    """The x of Clip(x + 3, 0, 6), or of HardSigmoid(x, alpha=1/6, beta=1/2)."""
+    if gate.op == "HardSigmoid":
+        has_slope = math.isclose(gate.attrs.get("alpha", 0), 1 / 6, rel_tol=2e-6)
+        return gate[0] if has_slope and gate.attrs.get("beta", 0.5) == 0.5 else None
+    shifted = gate[0].made_by("Add")
+    x = next(ancestors(shifted, 1), None) if shifted and _limits(gate) == (gate[0], 0, 6) else None
+    return x if x and is_formula(expand(gate[0], x), {(0,): 3, (1,): 1}) else None
+
+
 @fuse_activations.rule("Add", "Sub")
-def _parametric_relu(b: Builder, node: Node) -> Value | None:
-    """Relu(x) - slope * Relu(-x)"""
-    rectifiers = [relu for value in ancestors(node, 2) if (relu := value.made_by("Relu"))]
-    for above, below in permutations(rectifiers, 2) if _tolerance(node) else ():
+def parametric_relu(b: Builder, node: Node) -> Value | None:
+    """Relu(x) - slope * Relu(-x)  ->  PRelu(x, slope), or LeakyRelu for a single slope"""
+    for above, below in permutations(producers(node, 2, "Relu"), 2) if _tolerance(node) else ():
         x, negated = above[0], below[0].made_by("Neg")
         if negated is None or negated[0] is not x or x.known_shape != node.output.shape:
             continue
@@ -89,8 +93,8 @@ def _parametric_relu(b: Builder, node: Node) -> Value | None:
 
 
 @fuse_activations.rule("Max")
-def _leaky_relu(b: Builder, node: Node) -> Value | None:
-    """Max(x, slope * x)"""
+def leaky_relu(b: Builder, node: Node) -> Value | None:
+    """Max(x, slope * x)  ->  LeakyRelu(x), for 0 < slope < 1"""
     for x, other in permutations(node.operands) if len(node.inputs) == 2 and _tolerance(node) else ():
         scaled = other.made_by("Mul")
         if scaled and x in scaled.operands and x.shape == node.output.shape:
@@ -101,17 +105,15 @@ def _leaky_relu(b: Builder, node: Node) -> Value | None:
 
 
 @fuse_activations.rule("Min", "Max", "Clip")
-def _clip(b: Builder, node: Node) -> Value | None:
-    """A lower and then an upper limit, or the other way round."""
+def clip(b: Builder, node: Node) -> Value | None:
+    """Min(Max(x, low), high)  ->  Clip(x, low, high), in either order, and with Relu or Clip for a limit"""
     limits = _limits(node)
     inner = limits and sole(limits[0], "Min", "Max", "Relu", "Clip")
     before = inner and _limits(inner)
     if not limits or not before or _tolerance(node) is None:
         return None
     x, low, high = before[0], max(limits[1], before[1]), min(limits[2], before[2])
-    is_sound = (
-        math.isfinite(low) and math.isfinite(high) and low <= high and x.known_shape == node.output.shape
-    )
+    is_sound = -math.inf < low <= high < math.inf and x.known_shape == node.output.shape
     return b.op("Clip", x, low, high) if is_sound else None
 
 

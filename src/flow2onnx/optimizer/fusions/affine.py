@@ -1,6 +1,6 @@
 """Scales, biases and batch norms fold into the convolution or product beside them."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,8 +8,17 @@ from flow2onnx.builder import Builder
 from flow2onnx.builder.window_rules import window_attribute
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import FLOAT32, FLOAT64, is_float
-from flow2onnx.rewrite import Rules
-from flow2onnx.rewrite.patterns import Perm, inverse, is_stored, ranks_known, sole, varying_axes
+from flow2onnx.optimizer.fusions.pads import has_explicit_pads
+from flow2onnx.rewrite import NoMatch, Rewritten, Rules
+from flow2onnx.rewrite.patterns import (
+    Perm,
+    constant_parameters,
+    inverse,
+    is_stored,
+    ranks_known,
+    sole,
+    varying_axes,
+)
 
 fold_affine = Rules()
 
@@ -18,8 +27,7 @@ _PRECISE = (FLOAT32, FLOAT64)
 _NORMS = ("LayerNormalization", "RMSNormalization", "InstanceNormalization", "GroupNormalization")
 
 
-@dataclass
-class _Step:
+class _Affine(NamedTuple):
     """`x * scale + shift`, each a vector along `axis` of x, or one number."""
 
     x: Value
@@ -28,17 +36,17 @@ class _Step:
     shift: Value | None = None
 
 
-def _as_step(b: Builder, node: Node | None) -> _Step | None:
+def _as_affine(b: Builder, node: Node | None) -> _Affine | None:
     if node is None or node.domain or not is_float(node.output.dtype):
         return None
     if node.op == "BatchNormalization":
         if len(node.outputs) > 1 or node.attrs.get("training_mode") or not ranks_known(node):
             return None
         x, gamma, beta, mean, variance = node.operands
-        if not all(value.is_const and value.dtype == x.dtype for value in node.operands[1:]):
+        if not constant_parameters(node) or any(value.dtype != x.dtype for value in node.operands):
             return None
         scale = gamma / b.op("Sqrt", variance + node.attrs.get("epsilon", 1e-5))
-        return _Step(x, 1, scale, beta - mean * scale)
+        return _Affine(x, 1, scale, beta - mean * scale)
     if node.op not in ("Add", "Sub", "Mul", "Div") or is_stored(node[0]) == is_stored(node[1]):
         return None
     is_reversed = is_stored(node[0])
@@ -50,13 +58,13 @@ def _as_step(b: Builder, node: Node | None) -> _Step | None:
         return None
     axis, vector = axes[0] if axes else None, b.reshape(operand, [-1])
     if node.op == "Add":
-        return _Step(x, axis, shift=vector)
+        return _Affine(x, axis, shift=vector)
+    if node.op == "Sub" and is_reversed:
+        return _Affine(x, axis, b.const([-1], x.dtype), vector)
     if node.op == "Sub":
-        return (
-            _Step(x, axis, b.const([-1], x.dtype), vector) if is_reversed else _Step(x, axis, shift=-vector)
-        )
+        return _Affine(x, axis, shift=-vector)
     scale = vector if node.op == "Mul" else 1 / vector
-    return _Step(x, axis, scale) if np.isfinite(scale.array()).all() else None
+    return _Affine(x, axis, scale) if np.isfinite(scale.array()).all() else None
 
 
 def _through_transpose(value: Value) -> tuple[Value, Perm]:
@@ -70,12 +78,11 @@ def _channel_axis(node: Node) -> int | None:
     """The axis of the output that the op has a weight and a bias for."""
     if not ranks_known(node) or len(node.outputs) > 1:
         return None
+    last = node.output.rank - 1
     if node.op == "MatMul":
-        return node.output.rank - 1 if node[1].rank == 2 else None
+        return last if node[1].rank == 2 else None
     if node.op in ("LayerNormalization", "RMSNormalization"):
-        return (
-            node.output.rank - 1 if node.attrs["axis"] == node.output.rank - 1 and node[1].rank == 1 else None
-        )
+        return last if node.attrs["axis"] == last and node[1].rank == 1 else None
     if node.op == "GroupNormalization" and node[1].shape != node[0].shape[1:2]:
         return None
     return 1 if node.attrs.get("beta", 1) == 1 else None
@@ -94,9 +101,9 @@ def _per_group(b: Builder, weights: Value, vector: Value, groups: int) -> Value:
 
 
 @fold_affine.rule("Add", "Sub", "Mul", "Div", "BatchNormalization")
-def _after(b: Builder, node: Node) -> Value | None:
-    """Conv(x, W, B) * s + t  =>  Conv(x, W * s, B * s + t)"""
-    if (step := _as_step(b, node)) is None:
+def scale_and_shift_after_layer(b: Builder, node: Node) -> Rewritten:
+    """Conv(x, W, B) * s + t  ->  Conv(x, W * s, B * s + t), and the same for products and normalizations"""
+    if (step := _as_affine(b, node)) is None:
         return None
     value, perm = _through_transpose(step.x)
     if added := _bias_of_product(b, value, step, perm):
@@ -108,13 +115,12 @@ def _after(b: Builder, node: Node) -> Value | None:
     weights, bias, channels = layer[1], layer.optional(2), value.shape[axis]
     if not isinstance(channels, int) or (step.shift and layer.op in ("MatMul", "RMSNormalization")):
         return None
-    if bias and not (
-        bias.is_const and value.dtype in _PRECISE and (step.shift is None or step.shift.is_const)
-    ):
-        return None
+    is_computed = (step.scale and not weights.is_const) or (bias and not bias.is_const)
+    if is_computed or (bias and step.shift and not step.shift.is_const):
+        return NoMatch(f"the weights of the {layer.op} are not plain constants")
+    if (bias or step.scale) and value.dtype not in _PRECISE:
+        return NoMatch(f"the weights of the {layer.op} would be rounded to {value.dtype} a second time")
     if step.scale:
-        if not weights.is_const or value.dtype not in _PRECISE:
-            return None
         if layer.op == "ConvTranspose":
             weights = weights * _per_group(b, weights, step.scale, layer.attrs.get("group", 1))
         else:
@@ -128,9 +134,9 @@ def _after(b: Builder, node: Node) -> Value | None:
     return b.transpose(b.op(layer.op, layer[0], weights, bias, **layer.attrs), perm)
 
 
-def _bias_of_product(b: Builder, value: Value, step: _Step, perm: Perm) -> Value | None:
+def _bias_of_product(b: Builder, value: Value, step: _Affine, perm: Perm) -> Value | None:
     """MatMul has no bias of its own: (MatMul + B) * s + t  =>  MatMul * s + (B * s + t)"""
-    inner = _as_step(b, sole(value, "Add"))
+    inner = _as_affine(b, sole(value, "Add"))
     product = inner and sole(inner.x, "MatMul")
     if not inner or not product or not inner.shift or not inner.shift.is_const or value.dtype not in _PRECISE:
         return None
@@ -144,19 +150,14 @@ def _bias_of_product(b: Builder, value: Value, step: _Step, perm: Perm) -> Value
 
 
 @fold_affine.rule("Conv", "Gemm")
-def _before(b: Builder, node: Node) -> Value | None:
-    """Conv(x * s + t, W, B)  =>  Conv(x, W * s, B + W t). Padding is not shifted, so it bars a shift."""
+def scale_and_shift_before_layer(b: Builder, node: Node) -> Rewritten:
+    """Conv(x * s + t, W, B)  ->  Conv(x, W * s, B + W t), and the same for Gemm"""
     weights, bias = node[1], node.optional(2)
-    if (
-        not weights.is_const
-        or weights.dtype not in _PRECISE
-        or not ranks_known(node)
-        or node.attrs.get("transA")
-    ):
+    if not weights.is_const or weights.dtype not in _PRECISE or not ranks_known(node):
         return None
     value, perm = _through_transpose(node[0])
-    step = _as_step(b, value.node) if len(value.consumers) == 1 else None
-    if step is None or (step.axis is not None and inverse(perm)[step.axis] != 1):
+    step = _as_affine(b, value.node) if len(value.consumers) == 1 else None
+    if step is None or node.attrs.get("transA") or (step.axis is not None and inverse(perm)[step.axis] != 1):
         return None
     is_conv = node.op == "Conv"
     inner = 1 if is_conv else node.attrs.get("transB", 0)
@@ -167,23 +168,44 @@ def _before(b: Builder, node: Node) -> Value | None:
         return weights * _along(b, vector, inner, 2)
 
     if step.shift:
-        is_padded = is_conv and (
-            any(window_attribute(node, "pads")) or "SAME" in node.attrs.get("auto_pad", "")
-        )
+        if is_conv and (any(window_attribute(node, "pads")) or not has_explicit_pads(node)):
+            return NoMatch("the convolution pads with zeros, which the shift before it would change")
         is_plain = node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1
-        if is_padded or not is_plain or not step.shift.is_const or (bias and not bias.is_const):
+        if not is_plain or not step.shift.is_const or (bias and not bias.is_const):
             return None
         if not np.isfinite(step.shift.array()).all():
             return None
         total = b.reduce("Sum", times(step.shift), range(1, weights.rank) if is_conv else [inner])
         bias = bias + total if bias else total
-    return b.op(
-        node.op, b.transpose(step.x, perm), times(step.scale) if step.scale else weights, bias, **node.attrs
-    )
+    scaled = times(step.scale) if step.scale else weights
+    return b.op(node.op, b.transpose(step.x, perm), scaled, bias, **node.attrs)
 
 
 @fold_affine.rule("MatMul")
-def _matmul_as_gemm(b: Builder, node: Node) -> Value | None:
-    """Gemm takes a bias, and transposes by a flag."""
+def matmul_as_gemm(b: Builder, node: Node) -> Value | None:
+    """MatMul(matrix, matrix)  ->  Gemm, which takes a bias and transposes by a flag"""
     is_2d = ranks_known(node) and node[0].rank == node[1].rank == 2
     return b.op("Gemm", node[0], node[1]) if is_2d and is_float(node[0].dtype) else None
+
+
+@fold_affine.rule("Reshape")
+def flattened_product(b: Builder, node: Node) -> Value | None:
+    """Reshape(Gemm(Reshape(x, [rows, k]), W, B), [..., n])  ->  MatMul(x, W) + B"""
+    product = sole(node[0], "Gemm", "MatMul")
+    flatten = product and product[0].made_by("Reshape", "Flatten")
+    if not product or not flatten or not ranks_known(node, product, flatten):
+        return None
+    x, weights, bias = flatten[0], product[1], product.optional(2)
+    if x.rank < 3 or {product[0].rank, weights.rank} != {2} or (bias and bias.shape[:-1] not in ((), (1,))):
+        return None
+    if product.attrs.get("transA") or {product.attrs.get(name, 1) for name in ("alpha", "beta")} != {1}:
+        return None
+    if x.shape[-1] != product[0].shape[-1] or node.output.shape != (*x.shape[:-1], product.output.shape[-1]):
+        return None
+    if product.attrs.get("transB"):
+        if not weights.is_const or len(weights.consumers) > 1:
+            return None
+        weights = b.transpose(weights, [1, 0])
+    elif weights.recipe and weights.recipe.op == "Transpose" and weights.recipe[0].consumers:
+        return None  # a tied weight, which only Gemm can read transposed
+    return x @ weights + bias if bias else x @ weights

@@ -1,4 +1,4 @@
-"""SpaceToBatch -> Conv -> BatchToSpace is one dilated Conv. The same holds for ConvTranspose.
+"""Dilated convolutions, which TensorFlow computes on blocks that it moves into the batch.
 
 Before the Conv only axes may move, since the padding must stay zero. After it, any op may stand that
 treats all positions alike. TensorFlow computes the pads and the crops from the input's size, but their
@@ -11,7 +11,7 @@ from flow2onnx.builder.shape_values import elements
 from flow2onnx.builder.window_rules import window_attribute
 from flow2onnx.ir import Node, Value
 from flow2onnx.optimizer.fusions.pads import has_explicit_pads
-from flow2onnx.rewrite import Rules
+from flow2onnx.rewrite import NoMatch, Rewritten, Rules
 from flow2onnx.rewrite.patterns import is_stored, ranks_known, varying_axes
 
 fuse_dilated_convolutions = Rules()
@@ -24,10 +24,13 @@ Roles = list[int | None]
 
 
 @fuse_dilated_convolutions.rule("BatchToSpace")
-def _dilated(b: Builder, node: Node) -> Value | None:
+def dilated_convolution(b: Builder, node: Node) -> Rewritten:
+    """BatchToSpace(Conv(SpaceToBatch(x, block)))  ->  Conv(x, dilations=block), and so for ConvTranspose"""
     chain = _chain_before(node)
-    if chain is None or not node[1].is_const or chain[0][1] is not node[1]:
-        return None
+    if chain is None:
+        return NoMatch("no single convolution, without side exits, lies between it and a SpaceToBatch")
+    if not node[1].is_const or chain[0][1] is not node[1]:
+        return NoMatch("the block sizes differ, or are computed")
     split, *steps = chain
     block = node[1].ints()
     roles: Roles | None = _roles_at_ends(split.output, len(block))
@@ -37,7 +40,7 @@ def _dilated(b: Builder, node: Node) -> Value | None:
             conv_roles = roles
         roles = roles and _roles_after(step, roles, is_behind_conv=bool(conv_roles))
     if not conv_roles or roles != _roles_at_ends(node[0], len(block)):
-        return None
+        return NoMatch("an op between SpaceToBatch and BatchToSpace depends on the blocks")
 
     pads, crops = (elements(end[2]) or [] for end in (split, node))
     sign = -1 if any(step.op == "ConvTranspose" for step in steps) else 1  # its pads crop
@@ -56,10 +59,8 @@ def _dilated(b: Builder, node: Node) -> Value | None:
         previous = step.output
     if is_constant:
         return x
-    ends = b.gather(node[2], 1, 1)
-    return b.slice(
-        x, b.gather(node[2], 0, 1), b.where(ends > 0, -ends, END), range(x.rank - len(block), x.rank)
-    )
+    starts, ends = (b.gather(node[2], side, 1) for side in (0, 1))
+    return b.slice(x, starts, b.where(ends > 0, -ends, END), range(x.rank - len(block), x.rank))
 
 
 def _chain_before(node: Node) -> list[Node] | None:
@@ -106,9 +107,8 @@ def _roles_after(step: Node, roles: Roles, *, is_behind_conv: bool) -> Roles | N
     if step.op not in op_kinds.ELEMENTWISE or not is_behind_conv:
         return None
     varying = [varying_axes(value, len(roles)) for value in step.operands if is_stored(value)]
-    return (
-        roles if all(axes is not None and all(roles[a] is None for a in axes) for axes in varying) else None
-    )
+    is_uniform = all(axes is not None and all(roles[a] is None for a in axes) for axes in varying)
+    return roles if is_uniform else None
 
 
 def _dilated_attrs(conv: Node, roles: Roles, block: list[int], margins: list[int]) -> dict[str, object]:
@@ -117,6 +117,6 @@ def _dilated_attrs(conv: Node, roles: Roles, block: list[int], margins: list[int
         if role is not None:
             dilations[axis] *= block[role]
             for side in (0, 1):
-                place = axis + side * len(dilations)
-                pads[place] = pads[place] * block[role] + margins[2 * role + side]
+                index = axis + side * len(dilations)
+                pads[index] = pads[index] * block[role] + margins[2 * role + side]
     return conv.attrs | {"dilations": dilations, "pads": pads, "auto_pad": None}

@@ -1,7 +1,7 @@
-"""(x - mean) / sqrt(variance + epsilon) * gamma + beta, however it is multiplied out, becomes one node."""
+"""A normalization, however it is multiplied out, becomes one node."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from flow2onnx.builder import Builder
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dims import product
 from flow2onnx.ir.dtypes import FLOAT16, FLOAT32, Array
-from flow2onnx.optimizer.fusions.polynomial import ancestors, expand, is_formula
-from flow2onnx.rewrite import Rules
+from flow2onnx.optimizer.fusions.polynomial import expand, is_formula, producers
+from flow2onnx.rewrite import NoMatch, Rewritten, Rules
 from flow2onnx.rewrite.patterns import inverse, ranks_known, scalar, sole
 
 fuse_normalizations = Rules()
@@ -18,8 +18,7 @@ fuse_normalizations = Rules()
 _STEPS = ("Add", "Sub", "Mul", "Div")
 
 
-@dataclass
-class _Statistics:
+class _Statistics(NamedTuple):
     x: Value
     mean: Value | None  # None for a root mean square
     axes: tuple[int, ...]
@@ -87,7 +86,8 @@ def _statistics(root: Node) -> _Statistics | None:
 
 
 @fuse_normalizations.rule("Pow")
-def _deviation_as_a_power(b: Builder, node: Node) -> Value | None:
+def deviation_as_a_power(b: Builder, node: Node) -> Value | None:
+    """Pow(variance + epsilon, 0.5)  ->  Sqrt(variance + epsilon), which the next rule looks for"""
     exponent = scalar(node[1])
     if exponent not in (0.5, -0.5) or node[0].known_shape != node.output.known_shape or not _statistics(node):
         return None
@@ -95,7 +95,8 @@ def _deviation_as_a_power(b: Builder, node: Node) -> Value | None:
 
 
 @fuse_normalizations.rule(*_STEPS)
-def _normalization(b: Builder, node: Node) -> Value | None:
+def normalization(b: Builder, node: Node) -> Rewritten:
+    """(x - mean) / Sqrt(variance + epsilon) * gamma + beta  ->  Layer-, RMS-, Instance- or GroupNorm"""
     if (match := _match(node)) is None:
         return None
     found, gamma, beta = match
@@ -103,16 +104,20 @@ def _normalization(b: Builder, node: Node) -> Value | None:
     if len(node.output.consumers) == 1 and last.op in _STEPS and last.is_known:
         if (later := _match(last)) and later[0].x is found.x and _are_weights(*later):
             return None  # that step belongs to it too
-    if found.mean is None:
-        return _over_last_axes(b, "RMSNormalization", found, gamma, None)
-    return _over_last_axes(b, "LayerNormalization", found, gamma, beta) or _per_channel(b, found, gamma, beta)
+    op = "LayerNormalization" if found.mean else "RMSNormalization"
+    fused = _over_last_axes(b, op, found, gamma, beta)
+    if fused := fused or (found.mean and _per_channel(b, found, gamma, beta)):
+        return fused
+    if not b.supports(op):
+        return NoMatch(f"opset {b.opset} or the target has no {op}")
+    return NoMatch(f"{op} needs the last axes, of fixed sizes, and weights that vary only along those")
 
 
 def _match(node: Node) -> tuple[_Statistics, Array, Array | None] | None:
     """The statistics, gamma and beta of the normalization that ends in `node`."""
     if node.output.dtype not in (FLOAT32, FLOAT16):
         return None
-    for root in filter(None, (value.made_by("Sqrt") for value in ancestors(node, 6))):
+    for root in producers(node, 6, "Sqrt"):
         found = _statistics(root)
         if found is None or found.x.shape != node.output.known_shape:
             continue
@@ -128,19 +133,18 @@ def _match(node: Node) -> tuple[_Statistics, Array, Array | None] | None:
 def _are_weights(found: _Statistics, gamma: Array, beta: Array | None) -> bool:
     """Whether a normalization op has weights of this shape."""
     rank = found.x.rank
-    varying = _varying(gamma, rank) | _varying(beta, rank)
+    varying = _varying(rank, gamma, beta)
     kept = [axis for axis in range(rank) if axis not in found.axes]
     is_per_channel = found.mean is not None and rank > 3 and len(kept) == 2
     return varying <= set(found.axes) or (is_per_channel and varying <= {kept[1], kept[1] + 1})
 
 
-def _varying(array: Array | None, rank: int) -> set[int]:
-    return set() if array is None else {a for a, dim in enumerate(array.shape, rank - array.ndim) if dim != 1}
+def _varying(rank: int, *weights: Array | None) -> set[int]:
+    shapes = [array.shape for array in weights if array is not None]
+    return {axis for shape in shapes for axis, dim in enumerate(shape, rank - len(shape)) if dim != 1}
 
 
-def _over_last_axes(
-    b: Builder, op: str, found: _Statistics, gamma: Array, beta: Array | None
-) -> Value | None:
+def _over_last_axes(b: Builder, op: str, found: _Statistics, *weights: Array | None) -> Value | None:
     x = found.x
     reduced = [axis for axis in found.axes if x.shape[axis] != 1]
     if not reduced or not b.supports(op):
@@ -149,14 +153,10 @@ def _over_last_axes(
     tail = tuple(dim for dim in x.shape[first:] if isinstance(dim, int))
     if reduced != [axis for axis in range(first, x.rank) if x.shape[axis] != 1] or len(tail) < x.rank - first:
         return None
-    if any(axis < first for axis in _varying(gamma, x.rank) | _varying(beta, x.rank)):
+    if any(axis < first for axis in _varying(x.rank, *weights)):
         return None
-    weights = [
-        np.broadcast_to(w, (1,) * first + tail).reshape(tail).astype(x.dtype)
-        for w in (gamma, beta)
-        if w is not None
-    ]
-    return b.op(op, x, *weights, axis=first, epsilon=found.epsilon)
+    full = [np.broadcast_to(w, (1,) * first + tail).reshape(tail) for w in weights if w is not None]
+    return b.op(op, x, *(array.astype(x.dtype) for array in full), axis=first, epsilon=found.epsilon)
 
 
 def _per_channel(b: Builder, found: _Statistics, gamma: Array, beta: Array | None) -> Value | None:
@@ -165,48 +165,39 @@ def _per_channel(b: Builder, found: _Statistics, gamma: Array, beta: Array | Non
     kept = [axis for axis in range(x.rank) if axis not in found.axes]
     if len(kept) != 2 or kept[0] != 0 or x.rank < 3 or not isinstance(groups := x.shape[kept[1]], int):
         return None
-    if kept[1] == 1 and x.rank == 3 and x.shape[2] != 1 and b.opset < 17 and _varying(gamma, 3) == {2}:
+    if kept[1] == 1 and x.rank == 3 and x.shape[2] != 1 and b.opset < 17 and _varying(3, gamma) == {2}:
         return None  # a layer normalization, which runtimes recognise as it is written
-    varying = _varying(gamma, x.rank) | _varying(beta, x.rank)
+    varying = _varying(x.rank, gamma, beta)
     is_grouped = kept[1] + 1 in varying or (2 < kept[1] + 1 == x.rank - 1 and isinstance(x.shape[-1], int))
     channels = [kept[1], kept[1] + 1] if is_grouped else [kept[1]]
     perm = [0, *channels, *(axis for axis in range(1, x.rank) if axis not in channels)]
     y = b.transpose(x, perm)
     sizes = [dim if axis in channels and isinstance(dim, int) else 1 for axis, dim in enumerate(x.shape)]
     beta = np.zeros(()) if beta is None else beta
-    flat: Callable[[Array], Array] = lambda weights: (
-        np.broadcast_to(weights, sizes).reshape(-1).astype(x.dtype)
-    )
-    if not is_grouped and varying <= {kept[1]}:
-        return b.transpose(
-            b.op("InstanceNormalization", y, flat(gamma), flat(beta), epsilon=found.epsilon), inverse(perm)
-        )
-    if varying <= set(channels) and b.opset >= 21 and x.rank > 3:
-        merged = b.reshape(y, [product(sizes)], offset=1, count=2)  # type: ignore[list-item]
-        result = b.op(
-            "GroupNormalization", merged, flat(gamma), flat(beta), num_groups=groups, epsilon=found.epsilon
-        )
-        return b.transpose(
-            b.reshape(result, [sizes[axis] for axis in channels], offset=1, count=1), inverse(perm)
-        )
-    y = b.op("InstanceNormalization", y, np.ones(groups), np.zeros(groups), epsilon=found.epsilon)
-    return b.transpose(y, inverse(perm)) * gamma + beta
+    is_instance = not is_grouped and varying <= {kept[1]}
+    if not is_instance and not (varying <= set(channels) and b.opset >= 21 and x.rank > 3):
+        y = b.op("InstanceNormalization", y, np.ones(groups), np.zeros(groups), epsilon=found.epsilon)
+        return b.transpose(y, inverse(perm)) * gamma + beta
+    weights = [np.broadcast_to(array, sizes).reshape(-1) for array in (gamma, beta)]
+    if is_instance:
+        y = b.op("InstanceNormalization", y, *weights, epsilon=found.epsilon)
+    else:
+        y = b.reshape(y, [math.prod(sizes)], offset=1, count=2)
+        y = b.op("GroupNormalization", y, *weights, num_groups=groups, epsilon=found.epsilon)
+        y = b.reshape(y, [sizes[axis] for axis in channels], offset=1, count=1)
+    return b.transpose(y, inverse(perm))
 
 
 @fuse_normalizations.rule("Reshape")
-def _between_reshapes(b: Builder, node: Node) -> Value | None:
-    """Keras 2 normalizes rows in a tensor of the shape [1, rows, size, 1]."""
+def normalization_between_reshapes(b: Builder, node: Node) -> Value | None:
+    """Reshape(LayerNormalization(Reshape(x, [1, rows, size, 1])))  ->  LayerNormalization(x), from Keras 2"""
     norm = sole(node[0], "LayerNormalization")
     inner = norm and norm[0].made_by("Reshape")
     if not norm or not inner or not ranks_known(inner) or inner[0].shape != node.output.known_shape:
         return None
     x, size = inner[0], product(norm[0].shape[norm.attrs["axis"] :])
     first = next((axis for axis in reversed(range(x.rank)) if product(x.shape[axis:]) == size), None)
-    if (
-        first is None
-        or len(norm.outputs) > 1
-        or any(product(value.shape) != size for value in norm.operands[1:])
-    ):
+    if first is None or len(norm.outputs) > 1 or any(product(v.shape) != size for v in norm.operands[1:]):
         return None
     weights = [b.reshape(value, b.dims(x, range(first, x.rank))) for value in norm.operands[1:]]
     return b.op("LayerNormalization", x, *weights, **norm.attrs_with(axis=first))

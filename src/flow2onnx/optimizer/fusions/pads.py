@@ -6,8 +6,8 @@ from flow2onnx.builder import Builder
 from flow2onnx.builder.shape_rules import FAR, slice_axes
 from flow2onnx.builder.window_rules import window_attribute
 from flow2onnx.ir import Node, Value
-from flow2onnx.rewrite import Rules
-from flow2onnx.rewrite.patterns import behind_transposes, ranks_known, scalar, sole
+from flow2onnx.rewrite import NoMatch, Rewritten, Rules
+from flow2onnx.rewrite.patterns import behind_transposes, constant_parameters, ranks_known, scalar, sole
 
 fold_padding = Rules()
 
@@ -17,18 +17,16 @@ def has_explicit_pads(node: Node) -> bool:
 
 
 @fold_padding.rule("Conv", "ConvTranspose", "MaxPool", "AveragePool")
-def _pad_before(b: Builder, node: Node) -> Value | None:
+def pad_before_window(b: Builder, node: Node) -> Rewritten:
+    """Conv(Pad(x, p))  ->  Conv(x, pads=p), and the same for ConvTranspose and pools"""
     if not ranks_known(node) or not has_explicit_pads(node) or len(node.outputs) > 1:
         return None
     padded, perm = behind_transposes(node[0])
     pad = padded.made_by("Pad")
-    if (
-        pad is None
-        or not pad[1].is_const
-        or pad.attrs.get("mode", "constant") != "constant"
-        or pad.optional(3)
-    ):
+    if pad is None or pad.optional(3):
         return None
+    if not pad[1].is_const or pad.attrs.get("mode", "constant") != "constant":
+        return NoMatch(f"{node.op} can pad only by fixed amounts, and with one value")
     amounts = pad[1].ints()
     before, after = ([amounts[side + axis] for axis in perm] for side in (0, len(perm)))
     if any(before[:2] + after[:2]) or min(amounts) < 0:
@@ -52,8 +50,10 @@ def _pad_before(b: Builder, node: Node) -> Value | None:
         attrs["count_include_pad"] = 1
     else:
         is_same = fill == 0 and min(pads) >= 0
+    if not is_same:
+        return NoMatch(f"the padding of {node.op} itself would give other values")
     attrs["pads"] = pads
-    return b.op(node.op, b.transpose(pad[0], perm), *node.inputs[1:], **attrs) if is_same else None
+    return b.op(node.op, b.transpose(pad[0], perm), *node.inputs[1:], **attrs)
 
 
 def _lower_bound(value: Value) -> float:
@@ -67,12 +67,13 @@ def _lower_bound(value: Value) -> float:
 
 
 @fold_padding.rule("Slice")
-def _crop_after(b: Builder, node: Node) -> Value | None:
+def crop_after_transposed_convolution(b: Builder, node: Node) -> Value | None:
+    """Slice(ConvTranspose(x))  ->  ConvTranspose(x, pads=what the Slice cuts off)"""
     layer = sole(node[0], "ConvTranspose")
     if layer is None or not ranks_known(layer) or not has_explicit_pads(layer):
         return None
     steps = node.optional(4)
-    if not all(value.is_const for value in node.operands[1:]) or (steps and set(steps.ints()) != {1}):
+    if not constant_parameters(node) or (steps and set(steps.ints()) != {1}):
         return None
     pads, count = list(window_attribute(layer, "pads")), node[0].rank - 2
     for axis, start, end in zip(slice_axes(node) or (), node[1].ints(), node[2].ints()):

@@ -1,7 +1,7 @@
 """Arithmetic multiplied out, so that one pattern matches every way of writing a formula."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -52,19 +52,23 @@ def is_formula(polynomial: Polynomial | None, formula: dict[Powers, float], tole
     return all(np.allclose(polynomial[powers], factor, tolerance, 0) for powers, factor in formula.items())
 
 
-def ancestors(node: Node, depth: int, through: Collection[str] = ARITHMETIC) -> Iterator[Value]:
+def ancestors(node: Node, depth: int) -> Iterator[Value]:
     """The computed values that `node` reads, directly or through arithmetic, nearest first."""
     level = [node]
     for _ in range(depth):
         values = list({value: None for inner in level for value in inner.operands if not value.is_const})
         yield from values
-        level = [value.node for value in values if value.node and value.made_by(*through)]
+        level = [value.node for value in values if value.node and value.made_by(*ARITHMETIC)]
+
+
+def producers(node: Node, depth: int, *ops: str) -> list[Node]:
+    """The nodes of these ops that `node` reads, directly or through arithmetic."""
+    return [producer for value in ancestors(node, depth) if (producer := value.made_by(*ops))]
 
 
 def _combine(node: Node, left: Polynomial, right: Polynomial | None = None) -> Polynomial | None:
-    scaled: Callable[[Polynomial], Polynomial] = lambda terms: {powers: -c for powers, c in terms.items()}
     if node.op == "Neg":
-        return scaled(left)
+        return {powers: -factor for powers, factor in left.items()}
     if node.op == "Reciprocal":
         return _reciprocal(left)
     if right is None:
@@ -72,7 +76,8 @@ def _combine(node: Node, left: Polynomial, right: Polynomial | None = None) -> P
         square = _product(left, left)
         return {2.0: square, 3.0: _product(square, left), -1.0: _reciprocal(left)}.get(exponent or 0)
     if node.op in ("Add", "Sub"):
-        return _sum([*left.items(), *(right if node.op == "Add" else scaled(right)).items()])
+        sign = 1 if node.op == "Add" else -1
+        return _sum([*left.items(), *((powers, sign * factor) for powers, factor in right.items())])
     factor = right if node.op == "Mul" else _reciprocal(right)
     return factor and _product(left, factor)
 

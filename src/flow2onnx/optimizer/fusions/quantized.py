@@ -6,7 +6,7 @@ from flow2onnx.builder import Builder, op_kinds
 from flow2onnx.builder.quantization import dequantize_in_floats, quantize_in_floats
 from flow2onnx.ir import Node, Value
 from flow2onnx.rewrite import Rules
-from flow2onnx.rewrite.patterns import is_stored, ranks_known, scalar, sole
+from flow2onnx.rewrite.patterns import constant_parameters, is_stored, ranks_known, scalar, sole
 
 move_integers = Rules()
 choose_quantized_forms = Rules()
@@ -21,8 +21,8 @@ _LONGEST_RUN = 6
 
 
 @move_integers.rule("QuantizeLinear")
-def _moves_between_equal_grids(b: Builder, node: Node) -> Value | None:
-    """DequantizeLinear -> Pad, Reshape, ... -> QuantizeLinear  =>  the same moves of the integers"""
+def moves_between_equal_scales(b: Builder, node: Node) -> Value | None:
+    """QuantizeLinear(Reshape(DequantizeLinear(q)))  ->  Reshape(q), and so for other ops that only move"""
 
     def can_move(value: Value, depth: int) -> bool:
         if source := value.made_by("DequantizeLinear"):
@@ -63,14 +63,15 @@ def _only_moves(b: Builder, move: Node, dtype: np.dtype[np.generic]) -> bool:
 
 
 @move_integers.rule("Shape")
-def _shape_of_integers(b: Builder, node: Node) -> Value | None:
+def shape_of_integers(b: Builder, node: Node) -> Value | None:
+    """Shape(DequantizeLinear(q))  ->  Shape(q)"""
     source = node[0].made_by("DequantizeLinear")
     return source and b.op("Shape", source[0], **node.attrs)
 
 
 @move_integers.rule("Gather")
-def _rows_of_a_table(b: Builder, node: Node) -> Value | None:
-    """Pick the rows first, or else every call dequantizes the whole table."""
+def rows_of_a_table(b: Builder, node: Node) -> Value | None:
+    """Gather(DequantizeLinear(table))  ->  DequantizeLinear(Gather(table)), which widens only those rows"""
     table = _stored_integers(b, node[0])
     if table is None or not ranks_known(node) or node[1].is_const:
         return None
@@ -90,8 +91,8 @@ def _rows_of_a_table(b: Builder, node: Node) -> Value | None:
 
 
 @choose_quantized_forms.rule("QuantizeLinear")
-def _quantize_before_moving(b: Builder, node: Node) -> Value | None:
-    """An op is fused only with the QuantizeLinear right behind it."""
+def quantize_before_moving(b: Builder, node: Node) -> Value | None:
+    """QuantizeLinear(Transpose(x))  ->  Transpose(QuantizeLinear(x)), to fuse with the op that makes x"""
     move = sole(node[0], *_LAYOUT_CHANGES)
     if move is None or not _is_our_per_tensor(b, node):
         return None
@@ -99,7 +100,8 @@ def _quantize_before_moving(b: Builder, node: Node) -> Value | None:
 
 
 @choose_quantized_forms.rule(*_LAYOUT_CHANGES)
-def _dequantize_after_moving(b: Builder, node: Node) -> Value | None:
+def dequantize_after_moving(b: Builder, node: Node) -> Value | None:
+    """Transpose(DequantizeLinear(q))  ->  DequantizeLinear(Transpose(q)), to fuse with the next op"""
     source = node[0].made_by("DequantizeLinear")
     if source is None or not _is_our_per_tensor(b, source):
         return None
@@ -107,13 +109,13 @@ def _dequantize_after_moving(b: Builder, node: Node) -> Value | None:
 
 
 @choose_quantized_forms.rule("Gemm", "MatMul")
-def _floats_times_integer_weights(b: Builder, node: Node) -> Value | None:
-    """onnxruntime rounds the floats to 8 bits for an integer kernel, unless the weights are transposed.
+def floats_times_integer_weights(b: Builder, node: Node) -> Value | None:
+    """x @ DequantizeLinear(w, scale, zero)  ->  x @ ((Cast(w) - zero) * scale), folded as the file loads
 
-    So does TensorFlow Lite with dynamic-range weights, which are the ones that state no zero point.
-    Any others are widened by a Cast, which the runtime does once as it loads.
+    Otherwise onnxruntime rounds x to 8 bits. TensorFlow Lite does that too, but only with dynamic-range
+    weights, which state no zero point. Those stay, and lose Gemm's transB, which bars the integer kernel.
     """
-    weights, source = _stored_integers(b, node[1]), _behind(node[0]).made_by("DequantizeLinear")
+    weights, source = _stored_integers(b, node[1]), _source_of(node[0]).made_by("DequantizeLinear")
     if weights is None or node[1].rank != 2 or (source and source[0].dtype.itemsize == 1):
         return None
     if weights.optional(2):
@@ -128,9 +130,9 @@ def _floats_times_integer_weights(b: Builder, node: Node) -> Value | None:
 
 
 @choose_quantized_forms.rule("Conv", "Gemm", "MatMul")
-def _unsigned_weights(b: Builder, node: Node) -> Value | None:
-    """On x86 without VNNI, onnxruntime's product of uint8 and int8 saturates. That of two uint8 is exact."""
-    weights, source = _stored_integers(b, node[1]), _behind(node[0]).made_by("DequantizeLinear")
+def unsigned_weights(b: Builder, node: Node) -> Value | None:
+    """int8 weights  ->  uint8 weights + 128. Without VNNI, onnxruntime's uint8 times int8 saturates."""
+    weights, source = _stored_integers(b, node[1]), _source_of(node[0]).made_by("DequantizeLinear")
     if weights is None or source is None or weights[0].dtype != np.int8 or not weights[0].is_const:
         return None
     if 1 < node.attrs.get("group", 1) == node[1].shape[0] and node[1].shape[1] == 1:
@@ -142,35 +144,33 @@ def _unsigned_weights(b: Builder, node: Node) -> Value | None:
 
 
 @choose_quantized_forms.rule("QuantizeLinear")
-def _after_float_weights(b: Builder, node: Node) -> Value | None:
-    """onnxruntime would quantize the float weights of a layer between DequantizeLinear and QuantizeLinear."""
-    value = _behind(node[0])
+def quantize_after_float_weights(b: Builder, node: Node) -> Value | None:
+    """QuantizeLinear(Conv(DequantizeLinear(q), float W))  ->  arithmetic, or onnxruntime quantizes W"""
+    value = _source_of(node[0])
     bias = value.made_by("Add")
     layer = (bias and bias[0].made_by("MatMul")) or value.made_by("Conv", "ConvTranspose", "Gemm")
-    if layer is None or b.model.is_foreign or not _behind(layer[0]).made_by("DequantizeLinear"):
+    if layer is None or b.model.is_foreign or not _source_of(layer[0]).made_by("DequantizeLinear"):
         return None
     return quantize_in_floats(b, node[0], *_parameters(node)) if _folds_at_load(layer[1]) else None
 
 
 def _folds_at_load(value: Value) -> bool:
-    while (node := value.made_by("Cast", "Mul", "Sub")) and all(
-        other.is_const for other in node.operands[1:]
-    ):
+    while (node := value.made_by("Cast", "Mul", "Sub")) and constant_parameters(node):
         value = node[0]
     return value.is_const
 
 
 @choose_quantized_forms.rule("QuantizeLinear")
-def _after_an_extreme(b: Builder, node: Node) -> Value | None:
-    """onnxruntime would run these ops on the integers, which opset 11 forbids, and then fail to load."""
+def quantize_after_extreme(b: Builder, node: Node) -> Value | None:
+    """QuantizeLinear(MaxPool(x))  ->  arithmetic at opset 11, which has no MaxPool of integers to fuse to"""
     if b.opset > 11 or b.model.is_foreign or not node[0].made_by("MaxPool", "ReduceMax", "ReduceMin"):
         return None
     return quantize_in_floats(b, node[0], *_parameters(node))
 
 
 @choose_quantized_forms.rule("DequantizeLinear")
-def _before_a_subgraph(b: Builder, node: Node) -> Value | None:
-    """onnxruntime aborts as it carries the quantization on to a tensor that a branch or a loop captures."""
+def dequantize_before_subgraph(b: Builder, node: Node) -> Value | None:
+    """DequantizeLinear(q)  ->  arithmetic, if a subgraph captures it reshaped: onnxruntime aborts on that"""
 
     def is_captured(value: Value, depth: int) -> bool:
         return any(
@@ -179,7 +179,7 @@ def _before_a_subgraph(b: Builder, node: Node) -> Value | None:
             for user in value.consumers
         )
 
-    if b.model.is_foreign or not all(value.is_const for value in node.operands[1:]):
+    if b.model.is_foreign or not constant_parameters(node):
         return None
     moved = (user.output for user in node.output.consumers if user.op in _SEE_THROUGH)
     if any(is_captured(value, 0) for value in moved):
@@ -198,7 +198,7 @@ def _parameters(quantizer: Node) -> tuple[np.ndarray, np.ndarray, int]:
     return scale, zeros, quantizer.attrs.get("axis", 1)
 
 
-def _behind(value: Value) -> Value:
+def _source_of(value: Value) -> Value:
     while node := value.made_by(*_SEE_THROUGH):
         value = node[0]
     return value

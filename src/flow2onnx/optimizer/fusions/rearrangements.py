@@ -29,14 +29,15 @@ def _shuffle(deep: Axes, wide: Axes) -> tuple[Perm, Perm, int, str] | None:
         for mode, block, rest in (("DCR", depth[:2], depth[2:]), ("CRD", depth[-2:], depth[:-2])):
             if len(block) == 2 and isinstance(size := block[0].size, int) and size == block[1].size:
                 expected = [deep[batch], rest, [*deep[height], block[0]], [*deep[width], block[1]]]
-                for places in _IMAGE_LAYOUTS:
-                    if [wide[place] for place in places] == expected:
-                        return layout, places, size, mode
+                for wide_layout in _IMAGE_LAYOUTS:
+                    if [wide[axis] for axis in wide_layout] == expected:
+                        return layout, wide_layout, size, mode
     return None
 
 
 @fuse_rearrangements.rule("Reshape")
-def _pixel_shuffle(b: Builder, node: Node) -> Value | None:
+def pixel_shuffle(b: Builder, node: Node) -> Value | None:
+    """Reshape(Transpose(Reshape(image)))  ->  DepthToSpace(image), or SpaceToDepth(image)"""
     if len(node.output.known_shape or ()) != 4 or not b.supports("DepthToSpace", node.output.dtype):
         return None
     for movement in movements_into(node):
@@ -54,8 +55,8 @@ def _pixel_shuffle(b: Builder, node: Node) -> Value | None:
 
 
 @fuse_rearrangements.rule("DepthToSpace")
-def _shuffle_into_mode(b: Builder, node: Node) -> Value | None:
-    """A shuffle of the channels that moves the block to their other end changes only the mode."""
+def shuffle_into_mode(b: Builder, node: Node) -> Value | None:
+    """DepthToSpace(x with the block at the other end of its channels)  ->  DepthToSpace(x, other mode)"""
     area, is_dcr = node.attrs["blocksize"] ** 2, node.attrs.get("mode", "DCR") == "DCR"
     last = sole(node[0], "Transpose", *op_kinds.RESHAPES)
     for movement in movements_into(last) if last else ():
@@ -72,8 +73,8 @@ def _shuffle_into_mode(b: Builder, node: Node) -> Value | None:
 
 
 @fuse_rearrangements.rule("Transpose", *op_kinds.RESHAPES)
-def _shorter_movement(b: Builder, node: Node) -> Value | None:
-    """A run whose transposes undo each other is a reshape, and one that keeps the axes whole a Transpose."""
+def shorter_movement(b: Builder, node: Node) -> Value | None:
+    """A run of reshapes and transposes  ->  one Reshape, or one Transpose"""
     for movement in movements_into(node):
         x, before, after = movement.source, movement.before, movement.after
         if node.op != "Transpose" and not node[0].made_by(*op_kinds.RESHAPES) and node[0].node[0] is x:  # type: ignore[index]
@@ -87,10 +88,10 @@ def _shorter_movement(b: Builder, node: Node) -> Value | None:
 
 
 @fuse_rearrangements.rule("Concat")
-def _channels_split_after_joining(b: Builder, node: Node) -> Value | None:
-    """Detection heads: [n, h, w, anchors * k] -> [n, h * w * anchors, k] -> Concat.
+def detection_heads(b: Builder, node: Node) -> Value | None:
+    """Concat(Reshape(head, [n, h * w * anchors, k]), ...)  ->  Reshape(Concat([n, h * w, anchors * k], ...))
 
-    Joined as [n, h * w, anchors * k], the heads need one transpose between them.
+    Joined like this, all the heads share one transpose.
     """
     if node.attrs["axis"] != 1 or not ranks_known(node):
         return None
@@ -125,17 +126,14 @@ def _is_transposed(value: Value) -> bool:
 
 
 @fuse_rearrangements.rule("Reshape")
-def _repeated_elements(b: Builder, node: Node) -> Value | None:
-    """Tiling an axis, and merging the copies into the axis before it, repeats each element of that one."""
+def repeated_elements(b: Builder, node: Node) -> Value | None:
+    """Reshape(Tile([h, 1], [1, k]), [h * k])  ->  Resize([h], nearest, scale k)"""
     tile = sole(node[0], "Tile", "Expand")
-    if tile is None or not ranks_known(tile) or not ranks_known(node) or tile[0].rank != tile.output.rank:
+    if tile is None or not ranks_known(tile, node) or tile[0].rank != tile.output.rank:
         return None
     x = tile[0]
-    repeats = (
-        elements(tile[1])
-        if tile.op == "Tile"
-        else [1 if a == n else n for a, n in zip(x.shape, node[0].shape)]
-    )
+    expanded = [1 if old == new else new for old, new in zip(x.shape, node[0].shape)]
+    repeats = elements(tile[1]) if tile.op == "Tile" else expanded
     counts = [count for count in repeats or () if isinstance(count, int) and count > 0]
     if len(counts) != x.rank or counts[0] != 1 or not b.supports("Resize", x.dtype):
         return None
@@ -157,8 +155,8 @@ def _repeated_elements(b: Builder, node: Node) -> Value | None:
 
 
 @fuse_rearrangements.rule("Concat")
-def _repeated_slices(b: Builder, node: Node) -> Value | None:
-    """Keras 2 upsamples an axis by cutting it into slices, and joining each several times."""
+def repeated_slices(b: Builder, node: Node) -> Value | None:
+    """Concat(a, a, b, b) where a, b = Split(x)  ->  Resize(x, nearest, scale 2), from Keras 2's upsampling"""
     split, axis = node[0].made_by("Split"), node.attrs["axis"]
     if split is None or not ranks_known(split) or split.attrs["axis"] != axis or split[0].rank < 3:
         return None
@@ -171,8 +169,8 @@ def _repeated_slices(b: Builder, node: Node) -> Value | None:
 
 
 @fuse_rearrangements.rule("Resize")
-def _upsampling_twice(b: Builder, node: Node) -> Value | None:
-    """Axes of size 1 may come or go between the two."""
+def upsampling_twice(b: Builder, node: Node) -> Value | None:
+    """Resize(Resize(x, s), t)  ->  Resize(x, s * t), also if axes of size 1 come or go between the two"""
     between = sole(node[0], *op_kinds.RESHAPES)
     inner = sole(between[0] if between else node[0], "Resize")
     if inner is None or not _is_upsampling(inner) or not _is_upsampling(node):

@@ -1,7 +1,7 @@
 """How each op runs on fewer dims. A result may have any shape with the right elements in the right order."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import TypeAlias
 
 from flow2onnx.builder import op_kinds
@@ -14,23 +14,19 @@ from flow2onnx.optimizer.ranks.views import Views
 Groups: TypeAlias = list[list[int]]
 Lowering: TypeAlias = Callable[[Views, Node], Value | list[Value] | None]
 LOWERINGS: dict[str, Lowering] = {}
+_ALONG_ONE_AXIS = ("ArgMax", "ArgMin", "Concat", "CumSum", "Gather", "Split", "TopK")
+Step: TypeAlias = Callable[[Value, int, int], Value]  # of a view, its axis, and the index among the axes
 _STEPWISE_REDUCTIONS = frozenset({"ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"})
 
 
-def _lowers(*ops: str) -> Callable[[Lowering], Lowering]:
-    def register(lowering: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(ops, lowering))
-        return lowering
-
-    return register
+def _lowers(*ops: str) -> Callable[[Lowering], None]:
+    return lambda lowering: LOWERINGS.update(dict.fromkeys(ops, lowering))
 
 
 def _runs(kinds: Sequence[object]) -> Groups:
     """Neighbouring axes of one kind. An axis of kind None, which has size 1, joins any run."""
     known = [kind for kind in kinds if kind is not None] or [0]
-    filled: list[object] = []
-    for kind in kinds:
-        filled.append(kind if kind is not None else filled[-1] if filled else known[0])
+    filled = list(accumulate(kinds, lambda last, kind: last if kind is None else kind, initial=known[0]))[1:]
     return [list(run) for _, run in groupby(range(len(kinds)), filled.__getitem__)]
 
 
@@ -40,9 +36,8 @@ def _merged(shape: Shape, groups: Groups) -> Shape:
 
 @_lowers(*op_kinds.RESHAPES)
 def _reshape(v: Views, node: Node) -> Value | None:
-    return (
-        v.view(node[0], node.output.shape) if node.output.rank <= v.limit and v.is_virtual(node[0]) else None
-    )
+    can_skip = node.output.rank <= v.limit and v.is_virtual(node[0])
+    return v.view(node[0], node.output.shape) if can_skip else None
 
 
 @_lowers("Shape", "Size")
@@ -66,18 +61,17 @@ def _broadcasting(v: Views, node: Node) -> Value:
     shape = node.output.shape
     operands = [(x, (1,) * (len(shape) - x.rank) + x.shape) for x in node.operands]
 
-    def groups() -> Groups:
-        columns = zip(shape, *(own for _, own in operands))
+    def kind(axis: int) -> object:
+        dims = [own[axis] for _, own in operands]
+        if shape[axis] == 1:
+            return None
         # Two symbols may differ at run time, where one of them is 1: such an axis merges with none.
-        return _runs([
-            None if size == 1 else axis if set(dims) - {size, 1} else tuple(dim == 1 for dim in dims)
-            for axis, (size, *dims) in enumerate(columns)
-        ])  # fmt: skip
+        return axis if set(dims) - {shape[axis], 1} else tuple(dim == 1 for dim in dims)
 
     for index in sorted(range(len(operands)), key=lambda i: not operands[i][0].is_const):
-        if len(groups()) > v.limit:
+        if len(_runs([*map(kind, range(len(shape)))])) > v.limit:
             operands[index] = v.expanded(*operands[index], shape), shape
-    merged = groups()
+    merged = _runs([*map(kind, range(len(shape)))])
     return v.b.op(node.op, *(v.view(x, _merged(own, merged)) for x, own in operands), **node.attrs)
 
 
@@ -87,28 +81,18 @@ def _expand(v: Views, node: Node) -> Value:
     return v.expanded(node[0], (1,) * (len(shape) - node[0].rank) + node[0].shape, shape)
 
 
-@_lowers(
-    *op_kinds.SOFTMAXES,
-    *op_kinds.QUANTIZERS,
-    "ArgMax",
-    "ArgMin",
-    "Concat",
-    "CumSum",
-    "Gather",
-    "Split",
-    "TopK",
-)
+@_lowers(*op_kinds.SOFTMAXES, *op_kinds.QUANTIZERS, *_ALONG_ONE_AXIS)
 def _along_one_axis(v: Views, node: Node) -> list[Value] | None:
     if node.attrs.get("block_size") or (node.op == "CumSum" and not node[1].is_const):
         return None
     axis = (node[1].item() if node.op == "CumSum" else node.attrs.get("axis", 1)) % node[0].rank
     inputs, attrs = list(node.inputs), dict(node.attrs)
     for index in range(len(inputs) if node.op == "Concat" else 1):
-        inputs[index], place = v.around(node[index], node[index].shape, axis)
+        inputs[index], at = v.around(node[index], node[index].shape, axis)
     if node.op == "CumSum":
-        inputs[1] = v.b.const(place)
+        inputs[1] = v.b.const(at)
     else:
-        attrs["axis"] = place
+        attrs["axis"] = at
     if node.op == "Gather" and node[1].rank > 1:
         inputs[1] = v.view(node[1], [product(node[1].shape)])
     return v.b.ops(node.op, len(node.outputs), *inputs, **attrs)
@@ -121,26 +105,24 @@ def _reduction(v: Views, node: Node) -> list[Value] | None:
     x, shape = node[0], node[0].shape
     axes = node.attrs.get("axes", range(x.rank))
     groups = _runs([None if dim == 1 else axis in axes for axis, dim in enumerate(shape)])
-    reduced = [place for place, group in enumerate(groups) if any(a in axes and shape[a] != 1 for a in group)]
+    reduced = [at for at, group in enumerate(groups) if any(a in axes and shape[a] != 1 for a in group)]
     shape = _merged(shape, groups)
     if len(groups) <= v.limit and reduced:
         return [v.b.op(node.op, v.view(x, shape), axes=reduced, keepdims=1)]
     if node.op not in _STEPWISE_REDUCTIONS or (node.op == "ReduceMean" and x.dtype.kind != "f"):
         return None
     for axis in reduced:
-        x, place = v.around(x, shape, axis)
-        x, shape = v.b.op(node.op, x, axes=[place], keepdims=1), (*shape[:axis], 1, *shape[axis + 1 :])
+        x, at = v.around(x, shape, axis)
+        x, shape = v.b.op(node.op, x, axes=[at], keepdims=1), (*shape[:axis], 1, *shape[axis + 1 :])
     return [x]
 
 
-def _axis_by_axis(
-    v: Views, node: Node, axes: Sequence[int], apply: Callable[[Value, int, int], Value]
-) -> Value:
+def _axis_by_axis(v: Views, node: Node, axes: Sequence[int], apply: Step) -> Value:
     x, shape = node[0], node[0].shape
     for index, axis in enumerate(axes):
-        x, place = v.around(x, shape, axis)
+        x, at = v.around(x, shape, axis)
         size = node.output.shape[axis]
-        x = v.b.assume(apply(x, place, index), (*x.shape[:place], size, *x.shape[place + 1 :]))
+        x = v.b.assume(apply(x, at, index), (*x.shape[:at], size, *x.shape[at + 1 :]))
         shape = (*shape[:axis], size, *shape[axis + 1 :])
         v.remember(x)
     return x
@@ -148,11 +130,9 @@ def _axis_by_axis(
 
 @_lowers("Slice")
 def _slice(v: Views, node: Node) -> Value | None:
-    def step(x: Value, place: int, index: int) -> Value:
-        starts, ends, steps = (
-            bound and v.b.gather(bound, [index]) for bound in (node[1], node[2], node.optional(4))
-        )
-        return v.b.slice(x, starts or [], ends or [], [place], steps)
+    def step(x: Value, at: int, index: int) -> Value:
+        starts, ends, *steps = (v.b.gather(node[i], [index]) for i in (1, 2, 4) if node.optional(i))
+        return v.b.slice(x, starts, ends, [at], *steps)
 
     axes = slice_axes(node)
     return None if axes is None else _axis_by_axis(v, node, axes, step)
@@ -160,8 +140,8 @@ def _slice(v: Views, node: Node) -> Value | None:
 
 @_lowers("Tile")
 def _tile(v: Views, node: Node) -> Value:
-    def step(x: Value, place: int, index: int) -> Value:
-        repeats = [v.b.gather(node[1], axes[index]) if axis == place else 1 for axis in range(x.rank)]
+    def step(x: Value, at: int, index: int) -> Value:
+        repeats = [v.b.gather(node[1], axes[index]) if axis == at else 1 for axis in range(x.rank)]
         return v.b.op("Tile", x, v.b.vector(repeats))
 
     axes = [axis for axis, dim in enumerate(node[0].shape) if dim != node.output.shape[axis]]
@@ -170,9 +150,9 @@ def _tile(v: Views, node: Node) -> Value:
 
 @_lowers("Pad")
 def _pad(v: Views, node: Node) -> Value | None:
-    def step(x: Value, place: int, index: int) -> Value:
+    def step(x: Value, at: int, index: int) -> Value:
         before, after = (
-            [v.b.gather(node[1], axes[index] + side) if axis == place else 0 for axis in range(x.rank)]
+            [v.b.gather(node[1], axes[index] + side) if axis == at else 0 for axis in range(x.rank)]
             for side in (0, node[0].rank)
         )
         return v.b.pad(x, before, after, node.optional(2), node.attrs.get("mode"))
@@ -192,7 +172,7 @@ def _transpose(v: Views, node: Node) -> Value | None:
         return None
     for current, following in pairwise(orders):
         blocks = blocks_of(current, following)
-        perm = sorted(range(len(blocks)), key=lambda place: following.index(blocks[place][0]))
+        perm = sorted(range(len(blocks)), key=lambda at: following.index(blocks[at][0]))
         x = v.b.transpose(v.view(x, _merged(shape, blocks)), perm)
     return x
 
@@ -201,8 +181,8 @@ def _transpose(v: Views, node: Node) -> Value | None:
 def _resize(v: Views, node: Node) -> Value | None:
     """Taking the nearest element treats each axis by itself."""
 
-    def step(x: Value, place: int, index: int) -> Value:
-        scales = [node[2].array()[axes[index]] if axis == place else 1.0 for axis in range(x.rank)]
+    def step(x: Value, at: int, index: int) -> Value:
+        scales = [node[2].array()[axes[index]] if axis == at else 1.0 for axis in range(x.rank)]
         return v.b.op("Resize", x, None, scales, **node.attrs)
 
     if node.attrs.get("mode", "nearest") != "nearest" or "axes" in node.attrs or len(node.operands) != 2:

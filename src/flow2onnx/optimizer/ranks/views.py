@@ -42,12 +42,10 @@ class Views:
             return self.b.const(dim)
         if holder := self._holder(dim):
             return self.b.dim(*holder)
-        terms = [
-            functools.reduce(
-                operator.mul, [*map(self._atom, atoms), *[self.b.const(factor)] * (factor != 1 or not atoms)]
-            )
-            for atoms, factor in dim.terms.items()
-        ]
+        terms = []
+        for atoms, factor in dim.terms.items():
+            constant = [self.b.const(factor)] if factor != 1 or not atoms else []
+            terms.append(functools.reduce(operator.mul, [*map(self._atom, atoms), *constant]))
         return functools.reduce(operator.add, terms)
 
     def _atom(self, atom: Atom) -> Value:

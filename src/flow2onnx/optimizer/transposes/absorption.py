@@ -26,10 +26,8 @@ def absorbing_ends(node: Node) -> list[End]:
     if node.domain or node.op not in ("Gemm", "Reshape", "Flatten") or not ranks_known(node):
         return []
     if node.op == "Gemm":
-        return [
-            (index, value, lambda perm: True)
-            for index, value in ((0, node[0]), (1, node[1]), (None, node.output))
-        ]
+        ends = ((0, node[0]), (1, node[1]), (None, node.output))
+        return [(index, value, lambda perm: True) for index, value in ends]
     if (kept := _flattens(node[0], node.output)) is not None and _chain_to_dense(node.output):
         return [(0, node[0], partial(_keeps_first, count=kept))]
     if (kept := _flattens(node.output, node[0])) is not None and _chain_from_dense(node[0]):
@@ -113,9 +111,7 @@ def _reordered(b: Builder, weight: Value, axis: int, features: list[int]) -> Val
         return b.gather(weight, features, axis)
     widen = weight.node
     is_per_feature = widen.op == "DequantizeLinear" and (widen.attrs.get("axis", 1) - axis) % weight.rank == 0
-    parameters = [
-        _reordered(b, value, 0, features) if is_per_feature else value for value in widen.operands[1:]
-    ]
+    parameters = [_reordered(b, v, 0, features) if is_per_feature else v for v in widen.operands[1:]]
     return b.op(widen.op, _reordered(b, widen[0], axis, features), *parameters, **widen.attrs)
 
 
@@ -127,13 +123,13 @@ def _on_reordered_features(b: Builder, node: Node, data: Value, features: list[i
 def _feature_order(wide: Value, perm: Perm, kept: int) -> list[int]:
     """For each feature of `wide` transposed, where it stands in `wide`."""
     shape = [dim for dim in wide.shape[kept:] if isinstance(dim, int)]
-    places = np.arange(math.prod(shape)).reshape(shape).transpose([axis - kept for axis in perm[kept:]])
-    return list(places.ravel())
+    indices = np.arange(math.prod(shape)).reshape(shape).transpose([axis - kept for axis in perm[kept:]])
+    return list(indices.ravel())
 
 
 @absorb_transposes.rule("Gemm", "MatMul")
-def _into_dense_rows(b: Builder, node: Node) -> Value | None:
-    """Transpose -> Reshape -> Dense(W)  =>  Reshape -> Dense(W with its rows reordered)"""
+def into_dense_rows(b: Builder, node: Node) -> Value | None:
+    """Reshape(Transpose(x)) @ W  ->  Reshape(x) @ (W with its rows reordered)"""
     if not _is_dense(node) or (found := _untransposed(b, node[0])) is None:
         return None
     weights = _reordered(b, node[1], node.attrs.get("transB", 0), found.order)
@@ -160,11 +156,9 @@ def _untransposed(b: Builder, flat: Value, depth: int = 0) -> _Features | None:
             return None
         joined: list[int] = []
         for value, found in parts:
-            places = found.order if found else range(typical(value.shape[-1]))
-            joined += [len(joined) + place for place in places]
-        return _Features(
-            joined, lambda: b.concat([f.build() if f else v for v, f in parts], node.attrs["axis"])
-        )
+            indices = found.order if found else range(typical(value.shape[-1]))
+            joined += [len(joined) + index for index in indices]
+        return _Features(joined, lambda: b.concat([f.build() if f else v for v, f in parts], -1))
     transpose = flat.made_by("Reshape", "Flatten") and ranks_known(node) and node[0].made_by("Transpose")
     if not transpose or not ranks_known(transpose) or not _chain_to_dense(flat):
         return None
@@ -176,8 +170,8 @@ def _untransposed(b: Builder, flat: Value, depth: int = 0) -> _Features | None:
 
 
 @absorb_transposes.rule("Transpose")
-def _into_dense_columns(b: Builder, node: Node) -> Value | None:
-    """Dense(W) -> Reshape -> Transpose  =>  Dense(W with its columns reordered) -> Reshape"""
+def into_dense_columns(b: Builder, node: Node) -> Value | None:
+    """Transpose(Reshape(x @ W))  ->  Reshape(x @ (W with its columns reordered))"""
     reshape = sole(node[0], "Reshape")
     if reshape is None or not ranks_known(reshape) or not (chain := _chain_from_dense(reshape[0])):
         return None
@@ -195,7 +189,8 @@ def _into_dense_columns(b: Builder, node: Node) -> Value | None:
 
 
 @absorb_transposes.rule("Gemm")
-def _into_gemm_inputs(b: Builder, node: Node) -> Value | None:
+def into_gemm_inputs(b: Builder, node: Node) -> Value | None:
+    """Gemm(Transpose(A), B)  ->  Gemm(A, B, transA=1), and the same for B"""
     inputs, attrs = list(node.inputs), dict(node.attrs)
     for index, flag in enumerate(("transA", "transB")):
         if transpose := node[index].made_by("Transpose"):
@@ -204,8 +199,8 @@ def _into_gemm_inputs(b: Builder, node: Node) -> Value | None:
 
 
 @absorb_transposes.rule("Transpose")
-def _into_gemm_output(b: Builder, node: Node) -> Value | None:
-    """(A B + C)' = B' A' + C'"""
+def into_gemm_output(b: Builder, node: Node) -> Value | None:
+    """Transpose(Gemm(A, B, C))  ->  Gemm(B, A, Transpose(C), transA=1, transB=1)"""
     gemm = sole(node[0], "Gemm")
     if gemm is None or not ranks_known(gemm):
         return None
@@ -219,8 +214,8 @@ def _into_gemm_output(b: Builder, node: Node) -> Value | None:
 
 
 @absorb_transposes.rule("Transpose")
-def _into_reshape(b: Builder, node: Node) -> Value | None:
-    """Moving only axes of size 1 moves no element."""
+def into_reshape(b: Builder, node: Node) -> Value | None:
+    """Transpose(x) that moves only axes of size 1  ->  Reshape(x)"""
     if not ranks_known(node):
         return None
     moved = [axis for axis in node.attrs["perm"] if node[0].shape[axis] != 1]

@@ -1,7 +1,11 @@
 """The table: how the axes of each op's tensors correspond, and how the op runs on permuted tensors.
 
 Each axis of each tensor gets a label, and axes with one label move together. Labels rise along every
-tensor. A label that a tensor repeats is a block of axes that must stay neighbours, in order.
+tensor. A label that a tensor repeats is a block of axes that must stay neighbours, in order:
+
+    Reshape [n, h, w, c] -> [n, h*w, c] has the labels (0, 1, 1, 2) -> (0, 1, 2).
+    In the order (0, 2, 1) it is Reshape [n, c, h, w] -> [n, c, h*w]. No order can part h from w.
+
 An op that is not in the table is fixed.
 """
 
@@ -43,12 +47,14 @@ class Permuted:
             self.inputs[index] = self.b.gather(vector, list(perm))
 
 
+Adjust: TypeAlias = Callable[[Permuted], Value | None]  # edits inputs and attributes, or gives the result
+
+
 @dataclass
 class AxisMap:
     inputs: dict[int, Labels]
     outputs: list[Labels]
-    # Edits the inputs and attributes, or gives the result itself.
-    adjust: Callable[[Permuted], Value | None] = lambda op: None
+    adjust: Adjust
     accepts: Callable[[Order], bool] = lambda order: True
 
 
@@ -74,7 +80,7 @@ def _all(value: Value) -> Labels:
     return tuple(range(value.rank))
 
 
-def _alike(node: Node, adjust: Callable[[Permuted], Value | None], inputs: Sequence[int] = (0,)) -> AxisMap:
+def _alike(node: Node, adjust: Adjust, inputs: Sequence[int] = (0,)) -> AxisMap:
     labels = _all(node.output)
     return AxisMap(dict.fromkeys(inputs, labels), [labels] * len(node.outputs), adjust)
 
@@ -125,14 +131,9 @@ def _softmax(b: Builder, node: Node) -> AxisMap | None:
     return result
 
 
-@_entry("Split", "TopK")
+@_entry("Concat", "GatherElements", "Split", "TopK")
 def _along_one_axis(b: Builder, node: Node) -> AxisMap:
-    return _alike(node, _move_axis)
-
-
-@_entry("Concat", "GatherElements")
-def _all_along_one_axis(b: Builder, node: Node) -> AxisMap:
-    return _alike(node, _move_axis, range(len(node.inputs)))
+    return _alike(node, _move_axis, [0] if node.op in ("Split", "TopK") else range(len(node.inputs)))
 
 
 @_entry("CumSum")
@@ -164,11 +165,8 @@ def _unsqueeze(b: Builder, node: Node) -> AxisMap | None:
         op.attrs["axes"] = [op.order.index(axis) for axis in axes]
 
     labels, axes = _all(node.output), node.attrs.get("axes", ())
-    return (
-        AxisMap({0: tuple(label for label in labels if label not in axes)}, [labels], move_axes)
-        if axes
-        else None
-    )
+    kept = tuple(label for label in labels if label not in axes)
+    return AxisMap({0: kept}, [labels], move_axes) if axes else None
 
 
 @_entry("Slice")
@@ -230,9 +228,9 @@ def _resize(b: Builder, node: Node) -> AxisMap | None:
 
     def has_kernel(order: Order) -> bool:
         """onnxruntime interpolates the innermost axes, and bilinearly also in NHWC."""
-        places = {order.index(axis) for axis in resized}
+        positions = {order.index(axis) for axis in resized}
         is_bilinear = node.attrs["mode"] == "linear" and len(order) == 4 and not node.attrs.get("antialias")
-        return places <= set(range(2, len(order))) or (is_bilinear and places == {1, 2})
+        return positions <= set(range(2, len(order))) or (is_bilinear and positions == {1, 2})
 
     if node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         return None
@@ -252,10 +250,8 @@ def _reshape(b: Builder, node: Node) -> AxisMap | None:
         if node.op == "Flatten":
             sizes = [b.reduce("Prod", b.vector(b.dims(node[0], axes))) for axes in halves]
         else:
-            sizes = [
-                b.dim(node[0], i) if size == 0 and copies else b.gather(node[1], i)
-                for i, size in enumerate(target)
-            ]
+            copied = [copies and size == 0 for size in target]
+            sizes = [b.dim(node[0], i) if copy else b.gather(node[1], i) for i, copy in enumerate(copied)]
         return b.reshape(x, [sizes[axis] for axis in op.output_perm])
 
     copies = not node.attrs.get("allowzero")
@@ -265,9 +261,7 @@ def _reshape(b: Builder, node: Node) -> AxisMap | None:
     if copies and None in target:
         return None
     groups = axis_groups(node[0].shape, node.output.shape)
-    source, result = (
-        tuple(label for label, group in enumerate(groups) for _ in group[side]) for side in (0, 1)
-    )
+    source, result = (tuple(i for i, group in enumerate(groups) for _ in group[side]) for side in (0, 1))
     return AxisMap({0: source}, [result], reshape)
 
 

@@ -10,7 +10,8 @@ merge_transposes = Rules()
 
 
 @merge_transposes.rule("Transpose")
-def _neighbours(b: Builder, node: Node) -> Value | None:
+def transpose_of_transpose(b: Builder, node: Node) -> Value | None:
+    """Transpose(Transpose(x))  ->  Transpose(x), or x"""
     if not node[0].made_by("Transpose") or not ranks_known(node):
         return None
     root, perm = behind_transposes(node.output)
@@ -18,7 +19,8 @@ def _neighbours(b: Builder, node: Node) -> Value | None:
 
 
 @merge_transposes.rule("Shape", "Size")
-def _shape_of_transposed(b: Builder, node: Node) -> Value | None:
+def shape_of_transposed(b: Builder, node: Node) -> Value | None:
+    """Shape(Transpose(x, perm))  ->  Gather(Shape(x), perm)"""
     inner = node[0].made_by("Transpose")
     if inner is None or "perm" not in inner.attrs:
         return None
@@ -28,8 +30,8 @@ def _shape_of_transposed(b: Builder, node: Node) -> Value | None:
 
 
 @merge_transposes.rule("Transpose", *op_kinds.RESHAPES)
-def _stored_weight(b: Builder, node: Node) -> Value | None:
-    """Move a weight before it is widened: DequantizeLinear(w) -> Transpose  =>  DequantizeLinear(w')."""
+def stored_weight(b: Builder, node: Node) -> Value | None:
+    """Transpose(DequantizeLinear(w))  ->  DequantizeLinear(w transposed), and so for Cast and reshapes"""
     widen, shape = node[0].node, node.output.static_shape
     if widen is None or shape is None or not is_stored(node[0]) or widen.attrs.get("block_size"):
         return None
@@ -45,7 +47,6 @@ def _stored_weight(b: Builder, node: Node) -> Value | None:
             if not matches or sum(node[0].shape[source] != 1 for source in sources) > 1:
                 return None
             attrs["axis"] = matches[0]
-    moved = (
-        b.transpose(widen[0], node.attrs["perm"]) if node.op == "Transpose" else b.reshape(widen[0], shape)
-    )
+    perm = node.attrs.get("perm", ())
+    moved = b.transpose(widen[0], perm) if node.op == "Transpose" else b.reshape(widen[0], shape)
     return b.op(widen.op, moved, *widen.inputs[1:], **attrs)

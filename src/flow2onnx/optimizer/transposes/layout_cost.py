@@ -1,11 +1,12 @@
 """The layout problem of a model: sites that can run in any order of their axes, and tensors between them.
 
 Transposes are not part of it. A tensor is seen through them, and costs its bytes once for each layout
-that a reader wants and its maker does not give.
+that a reader wants and its maker does not give. In Conv -> Relu -> Conv, both convolutions are fixed at NCHW
+and Relu is a site. In NHWC it costs the tensors on both sides; in NCHW it costs nothing.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from flow2onnx.builder import Builder
@@ -15,6 +16,7 @@ from flow2onnx.optimizer.transposes.absorption import absorbing_ends
 from flow2onnx.optimizer.transposes.axes import AxisMap, Labels, Order, axis_map, permutation
 from flow2onnx.rewrite.patterns import Perm, behind_transposes, is_stored
 
+Read = tuple[Node, int, Labels]  # a node, one of its inputs, and the labels of that
 _NODE_BYTES = 1024  # what a Transpose costs beyond its data: of two equal plans, the one with fewer wins
 _LOOP_ROUNDS = 16
 RESHAPE_COST = 1  # moving only axes of size 1
@@ -92,12 +94,9 @@ class Problem:
                 self._add_op(node, axes)
         sinks = [graph.sink, *(subgraph.sink for node in nodes for subgraph in node.subgraphs)]
         for reader in nodes + sinks:
-            for place, read in enumerate(reader.inputs):
-                if (
-                    read
-                    and (reader, place) not in self._flexible_reads
-                    and (seen := self.tensor_behind(read))
-                ):
+            for index, read in enumerate(reader.inputs):
+                is_fixed = (reader, index) not in self._flexible_reads
+                if read and is_fixed and (seen := self.tensor_behind(read)):
                     seen[0].wanted.append(seen[1])
 
     def tensor_behind(self, value: Value) -> tuple[Tensor, Perm] | None:
@@ -109,7 +108,7 @@ class Problem:
             if is_stored(root):
                 return None
             size = math.prod(max(typical(dim), 1) for dim in root.shape) * root.dtype.itemsize
-            cost = (size + _NODE_BYTES) * _LOOP_ROUNDS ** sum(1 for _ in _loops_around(root.graph))
+            cost = (size + _NODE_BYTES) * _LOOP_ROUNDS ** _loop_depth(root.graph)
             units = frozenset(axis for axis, dim in enumerate(root.shape) if dim == 1)
             self.tensors[root] = Tensor(root, cost, units, tuple(range(root.rank)))
         return self.tensors[root], through
@@ -118,11 +117,8 @@ class Problem:
         labels = {label for group in (*axes.inputs.values(), *axes.outputs) for label in group}
         if len(labels) > 1 and not is_stored(node.output):
             site = Site(node, tuple(sorted(labels)), axes.accepts, axes)
-            self._add(
-                site,
-                [(node, i, group) for i, group in axes.inputs.items()],
-                [*zip(node.outputs, axes.outputs)],
-            )
+            reads = [(node, index, group) for index, group in axes.inputs.items()]
+            self._add(site, reads, zip(node.outputs, axes.outputs))
 
     def _add_control_flow(self, node: Node) -> None:
         for slot, output in enumerate(node.outputs):
@@ -141,13 +137,9 @@ class Problem:
         """A site whose tensors all have the same axes."""
         rank = (makes[0] if makes else reads[0][0][reads[0][1]]).rank
         site.order = labels = tuple(range(rank))
-        self._add(
-            site, [(node, index, labels) for node, index in reads], [(value, labels) for value in makes]
-        )
+        self._add(site, [(*read, labels) for read in reads], [(value, labels) for value in makes])
 
-    def _add(
-        self, site: Site, reads: list[tuple[Node, int, Labels]], makes: list[tuple[Value, Labels]]
-    ) -> None:
+    def _add(self, site: Site, reads: list[Read], makes: Iterable[tuple[Value, Labels]]) -> None:
         self.sites.append(site)
         for node, index, labels in reads:
             self._flexible_reads.add((node, index))
@@ -163,8 +155,5 @@ class Problem:
         return sum(tensor.total_cost() for tensor in self.tensors.values())
 
 
-def _loops_around(graph: Graph | None) -> Iterator[Graph]:
-    while graph is not None and graph.parent is not None:
-        if graph.inputs:
-            yield graph
-        graph = graph.parent
+def _loop_depth(graph: Graph | None) -> int:
+    return bool(graph.inputs) + _loop_depth(graph.parent) if graph and graph.parent else 0

@@ -29,9 +29,8 @@ def plan(tensors: Iterable[Tensor]) -> dict[Site, Order]:
             for layout in missing and [*missing, tensor.made_layout()]:
                 if (tensor, layout) not in tried:
                     proposal, region = _spread(tensor, layout, tried)
-                    if switched := _switch_the_best(proposal) or _switch_the_best(
-                        _agreeing(proposal, region)
-                    ):
+                    switched = _switch_the_best(proposal) or _switch_the_best(_agreeing(proposal, region))
+                    if switched:
                         former |= {site: order for site, order in switched.items() if site not in former}
                         changed |= dict.fromkeys(region)
         seeds = list(changed)
@@ -67,7 +66,10 @@ def _spread(seed: Tensor, layout: Perm, tried: set[tuple[Tensor, Perm]]) -> tupl
 
 
 def _agreeing(proposal: Proposal, region: Region) -> Proposal:
-    """Without the sites whose tensors ask for different orders, which a cut overrates. Empty if none does."""
+    """The proposal without its conflicted sites, whose cost a cut overrates. Empty if there are none.
+
+    In x + Transpose(x), no order of the Add suits both inputs, so the Add is conflicted.
+    """
     agreeing = {
         site: order
         for site, order in proposal.items()
@@ -77,7 +79,11 @@ def _agreeing(proposal: Proposal, region: Region) -> Proposal:
 
 
 def _order_for(port: Port, layout: Perm) -> Order | None:
-    """The order in which the site has the port's tensor in `layout`. None if that would tear a block."""
+    """The order in which the site has the port's tensor in `layout`. None if that would split a block.
+
+    A label that the tensor lacks stays behind its present neighbour. A ReduceSum over axis 1 has the output
+    labels (0, 2, 3); to give that output as (0, 3, 2), it runs in the order (0, 1, 3, 2).
+    """
     labels, current = port.labels, port.site.order
     axes = [port.through.index(axis) for axis in layout]
     if len(set(labels)) == len(labels):
@@ -89,9 +95,9 @@ def _order_for(port: Port, layout: Perm) -> Order | None:
         order = [labels[block[0]] for block in blocks]
         if len(set(order)) < len(order) or any(block != sorted(block) for block in blocks):
             return None
-    for place, label in enumerate(current):
+    for index, label in enumerate(current):
         if label not in order:
-            order.insert(order.index(current[place - 1]) + 1 if place else 0, label)
+            order.insert(order.index(current[index - 1]) + 1 if index else 0, label)
     return tuple(order)
 
 
@@ -121,7 +127,12 @@ def _add_cost(
     key: Callable[[Perm], Perm],
     cost: int,
 ) -> None:
-    """Charge `cost` for each layout, told apart by `key`, that a reader wants and the maker does not give."""
+    """Charge `cost` for each layout, told apart by `key`, that a reader wants and the maker does not give.
+
+    Readers that want the same layout share one Transpose. So if A and B both want NHWC unless they switch,
+    and the maker gives NHWC unless it switches, the edges are A -> anyone and B -> anyone, which cannot be
+    cut, and anyone -> maker at `cost`. It is paid once if the maker switches and either reader does not.
+    """
 
     def layouts(port: Port) -> tuple[Perm, Perm]:
         """Without and with the switch."""
@@ -141,7 +152,7 @@ def _add_cost(
     for layout in always:
         wanting.pop((layout, 0), None)
         wanting.pop((layout, 1), None)
-        if layout in made:
+        if layout in made:  # a reader that has no choice is a vertex fixed on one side
             state = made.index(layout)
             wanting[layout, state] = [SINK if state else SOURCE]
 
@@ -151,8 +162,6 @@ def _add_cost(
         never = SOURCE if state else SINK
         maker = vertices[tensor.maker.site] if tensor.maker and made[state] == layout else never
         anyone = readers[0] if len(readers) == 1 else network.vertex()
-        edges = [(reader, anyone, UNCUTTABLE) for reader in readers if reader != anyone] + [
-            (anyone, maker, cost)
-        ]
-        for tail, head, capacity in edges:
+        edges = [(reader, anyone, UNCUTTABLE) for reader in readers if reader != anyone]
+        for tail, head, capacity in [*edges, (anyone, maker, cost)]:
             network.edge(*((head, tail) if state else (tail, head)), capacity)

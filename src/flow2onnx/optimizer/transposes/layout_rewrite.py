@@ -32,9 +32,8 @@ def _permute_op(b: Builder, node: Node, axes: AxisMap, order: Order) -> list[Val
     for index, labels in axes.inputs.items():
         inputs[index] = b.transpose(node[index], permutation(labels, order))
     perms = [permutation(labels, order) for labels in axes.outputs]
-    op = Permuted(
-        b, node, inputs, dict(node.attrs), order, permutation(axes.inputs.get(0, ()), order), perms[0]
-    )
+    input_perm = permutation(axes.inputs.get(0, ()), order)
+    op = Permuted(b, node, inputs, dict(node.attrs), order, input_perm, perms[0])
     result = axes.adjust(op)
     results = [result] if result else b.ops(node.op, len(node.outputs), *op.inputs, **op.attrs)
     return [

@@ -10,7 +10,7 @@ from flow2onnx.optimizer.transposes.layout_cost import Problem, Tensor
 from flow2onnx.optimizer.transposes.layout_plan import plan
 from flow2onnx.rewrite.patterns import Perm
 
-_MOST_TRIALS = 16
+_MOST_REPLANS = 16
 
 
 def explain_transposes(b: Builder) -> list[str]:
@@ -27,21 +27,16 @@ def nchw_advice(b: Builder) -> list[str]:
     if not _transposes(b):
         return []
     problem, graph = Problem(b), b.model.graph
-    boundaries = {
-        "inputs": [(x.name, x) for x in graph.inputs],
-        "outputs": zip(b.model.output_names, graph.outputs),
-    }
+    inputs, outputs = [(x.name, x) for x in graph.inputs], list(zip(b.model.output_names, graph.outputs))
     count: Callable[[], int] = lambda: sum(tensor.transposes() for tensor in problem.tensors.values())
     before, advice = count(), []
-    for role, named in boundaries.items():
-        seen = {
-            name: problem.tensor_behind(value) for name, value in named if len(value.known_shape or ()) > 2
-        }
+    for role, named in (("inputs", inputs), ("outputs", outputs)):
+        seen = {name: problem.tensor_behind(v) for name, v in named if len(v.known_shape or ()) > 2}
         ends = {name: end for name, end in seen.items() if end}
         # All of them together, and then without each that adds nothing.
         with _channels_first(list(ends.values()), role):
             best = count()
-        for name in list(ends)[:_MOST_TRIALS] if len(ends) > 1 else ():
+        for name in list(ends)[:_MOST_REPLANS] if len(ends) > 1 else ():
             with _channels_first([end for other, end in ends.items() if other != name], role):
                 if (left := count()) <= best:
                     best = left

@@ -6,7 +6,7 @@ from flow2onnx.builder.shape_rules import FAR
 from flow2onnx.ir import Graph, Node, Value
 from flow2onnx.ir.edits import dependencies, remove_if_unused, replace_uses, sort_nodes
 from flow2onnx.rewrite import Rules
-from flow2onnx.rewrite.patterns import behind_transposes
+from flow2onnx.rewrite.patterns import behind_transposes, ranks_known
 
 cancel_flips = Rules()
 join_directions = Rules()
@@ -38,7 +38,8 @@ def flipped(b: Builder, x: Value, axis: int) -> Value:
 
 
 @cancel_flips.rule("Slice")
-def _flip_of_flip(b: Builder, node: Node) -> Value | None:
+def flip_of_flip(b: Builder, node: Node) -> Value | None:
+    """x[::-1][::-1]  ->  x"""
     axis = _flipped_axis(node)
     return flipped(b, node[0], axis) if axis is not None and is_flipped(node[0], axis) else None
 
@@ -50,12 +51,7 @@ def pair_directions(b: Builder, graph: Graph) -> None:
         for subgraph in node.subgraphs:
             pair_directions(b, subgraph)
         direction = node.attrs.get("direction", "forward")
-        if (
-            node.op not in _RECURRENT
-            or node.domain
-            or direction == "bidirectional"
-            or node.attrs.get("layout")
-        ):
+        if not node.output.made_by(*_RECURRENT) or direction == "bidirectional" or node.attrs.get("layout"):
             continue
         attrs = frozenset(item for item in node.attrs.items() if item[0] != "direction")
         key = node.op, node[0], node.optional(_LENGTHS), len(node.outputs), attrs
@@ -98,13 +94,9 @@ def _pair(b: Builder, forward: Node, backward: Node) -> None:
 
 
 @join_directions.rule("Concat")
-def _both_directions(b: Builder, node: Node) -> Value | None:
-    """The steps of both directions, side by side, are one transpose of the node's output."""
-    if (
-        len(node.inputs) != 2
-        or node.output.known_shape is None
-        or any(v.known_shape is None for v in node.operands)
-    ):
+def both_directions(b: Builder, node: Node) -> Value | None:
+    """Concat(forward, backward) where both = Split(LSTM(x))  ->  Reshape(Transpose(LSTM(x)))"""
+    if len(node.inputs) != 2 or not ranks_known(node):
         return None
     (first, perm), (second, other_perm) = map(behind_transposes, node.operands)
     squeezes = [value.made_by("Squeeze") for value in (first, second)]

@@ -17,7 +17,7 @@ from flow2onnx.optimizer.fusions.recurrent.cells import Cell
 from flow2onnx.optimizer.fusions.recurrent.linear import width
 from flow2onnx.rewrite.patterns import scalar
 
-Later = Callable[[], Value]  # builds its nodes when it is called
+Deferred = Callable[[], Value]  # builds its nodes when it is called
 
 
 @dataclass
@@ -26,19 +26,19 @@ class Layer:
 
     b: Builder
     cell: Cell
-    inputs: Sequence[Later]
-    mask: Later | None
+    inputs: Sequence[Deferred]
+    mask: Deferred | None
     initial: Sequence[Value]
     is_backward: bool
 
     def steps(self) -> Value:
         """The hidden state after each step, or after the latest that counted. Before the first, anything."""
         y = self.b.squeeze(self._outputs[0], [1])
-        return self._by_step(y, self._places) if self.mask else y
+        return self._by_step(y, self._positions) if self.mask else y
 
     def held_steps(self, initial: Value) -> Value:
         """The same with a mask, but `initial` before the first step that counts."""
-        has_begun = self._places < self._lengths if self.is_backward else self._places > -1
+        has_begun = self._positions < self._lengths if self.is_backward else self._positions > -1
         return self.b.where(has_begun, self.steps(), initial)
 
     def last(self, index: int) -> Value:
@@ -70,7 +70,7 @@ class Layer:
         return self.b.reduce("Sum", self._counted, [0])
 
     @cached_property
-    def _places(self) -> Value:
+    def _positions(self) -> Value:
         if self.is_backward:
             return self.b.op("CumSum", self._counted, 0, exclusive=1)
         return self.b.op("CumSum", self._counted, 0) - 1

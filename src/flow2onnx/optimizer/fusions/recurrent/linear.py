@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from flow2onnx.builder.numpy_kernels import KERNELS
+from flow2onnx.builder.shape_rules import slice_axes
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import Array
-from flow2onnx.rewrite.patterns import varying_axes
+from flow2onnx.rewrite.patterns import constant_parameters, varying_axes
 
 _DEEPEST = 10
 _WIDEST_IDENTITY = 4096
@@ -32,9 +33,7 @@ class Linear(NamedTuple):
         return Linear(self.terms | other.terms | both, self.bias + other.bias)
 
     def without(self, value: Value) -> "Linear":
-        return Linear(
-            {other: weights for other, weights in self.terms.items() if other is not value}, self.bias
-        )
+        return self._replace(terms={other: self.terms[other] for other in self.terms if other is not value})
 
 
 def width(value: Value) -> int | None:
@@ -72,12 +71,10 @@ def _opened(node: Node, value: Value, columns: int, depth: int) -> Linear | None
 
 
 def _operand(value: Value, columns: int, depth: int) -> Linear | None:
-    if value.is_const:
-        is_row = varying_axes(value, 2) in ([], [1])
-        return (
-            Linear({}, np.broadcast_to(value.array().ravel(), columns).astype(np.float32)) if is_row else None
-        )
-    return linear(value, depth) if width(value) == columns else None
+    if not value.is_const:
+        return linear(value, depth) if width(value) == columns else None
+    is_row = varying_axes(value, 2) in ([], [1])
+    return Linear({}, np.broadcast_to(value.array().ravel(), columns).astype(np.float32)) if is_row else None
 
 
 def _product(node: Node, columns: int, depth: int) -> Linear | None:
@@ -101,16 +98,11 @@ def _product(node: Node, columns: int, depth: int) -> Linear | None:
 def as_columns(value: Value) -> tuple[Value, Array | None]:
     """The matrix that `value` is some columns of, and which. Else `value` itself."""
     node = value.made_by("Split", "Slice")
-    if node is None or (total := width(node[0])) is None or not all(v.is_const for v in node.operands[1:]):
+    if node is None or (total := width(node[0])) is None or not constant_parameters(node):
         return value, None
-    if node.op == "Split":
-        is_by_column = node.attrs["axis"] == 1
-    else:
-        axes = node.optional(3)
-        is_by_column = axes is not None and axes.ints() in ([1], [-1])
-    if not is_by_column:
+    axes = slice_axes(node) if node.op == "Slice" else [node.attrs["axis"]]
+    if list(axes or ()) != [1]:
         return value, None
-    parts = KERNELS[node.op](
-        np.arange(total)[None], *(v and v.array() for v in node.inputs[1:]), **node.attrs
-    )
+    parameters = [operand and operand.array() for operand in node.inputs[1:]]
+    parts = KERNELS[node.op](np.arange(total)[None], *parameters, **node.attrs)
     return node[0], (parts[node.outputs.index(value)] if node.op == "Split" else parts)[0]

@@ -10,8 +10,8 @@ from flow2onnx.ir.dtypes import INT32, INT64
 from flow2onnx.ir.liveness import FIRST_STATE
 from flow2onnx.optimizer.fusions.recurrent.cells import Cell, Mask, cells_of, row_flags, update_of
 from flow2onnx.optimizer.fusions.recurrent.directions import flipped, is_flipped
-from flow2onnx.optimizer.fusions.recurrent.layers import Later, Layer
-from flow2onnx.rewrite import Rules
+from flow2onnx.optimizer.fusions.recurrent.layers import Deferred, Layer
+from flow2onnx.rewrite import NoMatch, Rewritten, Rules
 from flow2onnx.rewrite.patterns import ranks_known, scalar
 
 replace_loops = Rules()
@@ -20,26 +20,23 @@ _DEEPEST = 12
 
 
 @replace_loops.rule("Loop")
-def _recurrent_loop(b: Builder, node: Node) -> list[Value] | None:
+def recurrent_layer(b: Builder, node: Node) -> Rewritten:
+    """Loop(h = cell(x[round], h))  ->  LSTM(x), GRU(x) or RNN(x)"""
     body: Graph = node.attrs["body"]
     count, condition = node.optional(0), node.optional(1)
     is_counted = count is not None and count.known_shape == () and body.sink[0] is body.inputs[1]
-    if not is_counted or (condition and not (condition.is_const and condition.item())):
-        return None
-    if not all(ranks_known(inner) for inner in body.nodes if inner.graph is body):
+    is_counted &= not condition or bool(condition.is_const and condition.item())
+    if not is_counted or not ranks_known(*(inner for inner in body.nodes if inner.graph is body)):
         return None
     rounds = _Rounds(b, node, body)
-    if not rounds.runs_unless_empty(node[0]) or not rounds.find_layers():
-        return None
-    results = [
-        rounds.result(k) if output.consumers else partial(_same, output)
-        for k, output in enumerate(node.outputs)
-    ]
-    return [result() for result in results if result] if all(results) else None
-
-
-def _same(value: Value) -> Value:
-    return value
+    if not rounds.find_layers():
+        return NoMatch("the cell is no LSTM, GRU or simple RNN of ONNX's") if rounds.has_weights() else None
+    if not rounds.runs_unless_empty(node[0]):
+        return NoMatch("the loop may run no steps, on which onnxruntime's GRU crashes")
+    results = {k: rounds.result(k) for k, output in enumerate(node.outputs) if output.consumers}
+    if not all(results.values()):
+        return NoMatch("the loop has a result that ONNX's recurrent ops do not give")
+    return [build() if (build := results.get(k)) else output for k, output in enumerate(node.outputs)]
 
 
 class _Rounds:
@@ -58,28 +55,28 @@ class _Rounds:
             if node[0].graph is not body and self._is_round(node[1])
         ]
         self.is_backward = any(is_flipped(read[0], read.attrs["axis"]) for read in self.reads)
-        # For the fresh value of a cell's state: the layer, the place among its states, and its mask.
+        # For the fresh value of a cell's state: the layer, the index among its states, and its mask.
         self.layers: dict[Value, tuple[Layer, int, Mask | None]] = {}
         self.sequence = cache(self._sequence)
 
+    def has_weights(self) -> bool:
+        return any(user.op in ("Gemm", "MatMul") for state in self.updates for user in state.consumers)
+
     def runs_unless_empty(self, count: Value) -> bool:
-        """onnxruntime's GRU crashes on a sequence of no steps, so we never cut one down to that."""
+        """Whether the loop has at least one round, unless its input is empty."""
         known = _known(count)
         if any(read[0].shape[read.attrs["axis"]] == known for read in self.reads):
             return known != 0
         if known is not None and dims.bounds(known)[0] >= 1:
             return True
         node = count.made_by("Cast", "Max", "Min")
-        return node is not None and (any if node.op == "Max" else all)(
-            map(self.runs_unless_empty, node.operands)
-        )
+        combine = any if node and node.op == "Max" else all
+        return node is not None and combine(map(self.runs_unless_empty, node.operands))
 
     def find_layers(self) -> bool:
         """One cell may feed another, so go on for as long as any is added."""
         cells = {state: list(cells_of(state, self.updates)) for state in self.updates}
-        while found := next(
-            (h for h, readings in cells.items() if any(map(self._add_layer, readings))), None
-        ):
+        while found := next((h for h in cells if any(map(self._add_layer, cells[h]))), None):
             del cells[found]
             self.sequence.cache_clear()
         return bool(self.layers)
@@ -94,13 +91,12 @@ class _Rounds:
         if len(batches) > 1 or (1 in batches and any(state.shape[0] != 1 for state in cell.states)):
             return False
         taken = flags and (flags if mask and mask.when else lambda: ~flags())
-        layer = Layer(
-            self.b, cell, inputs, taken, [self.initial[state] for state in cell.states], self.is_backward
-        )
+        initial = [self.initial[state] for state in cell.states]
+        layer = Layer(self.b, cell, inputs, taken, initial, self.is_backward)
         self.layers |= {self.updates[state].fresh: (layer, k, mask) for k, state in enumerate(cell.states)}
         return True
 
-    def result(self, index: int) -> Later | None:
+    def result(self, index: int) -> Deferred | None:
         """An output of the Loop."""
         if index >= len(self.after):
             sequence = self.sequence(self.body.sink[index + 1])
@@ -108,12 +104,12 @@ class _Rounds:
         state = self.body.inputs[index + FIRST_STATE]
         initial, (fresh, mask) = self.initial[state], self.updates[state]
         if fresh in self.layers and self.layers[fresh][2] == mask:
-            layer, place, _ = self.layers[fresh]
-            return partial(layer.held_last, place, initial)
+            layer, slot, _ = self.layers[fresh]
+            return partial(layer.held_last, slot, initial)
         is_blank = scalar(initial) == 0 or 0 in (initial.known_shape or ())
         return self._last(self.after[state]) if is_blank else None
 
-    def _last(self, value: Value) -> Later | None:
+    def _last(self, value: Value) -> Deferred | None:
         b = self.b
         if node := value.made_by("Unsqueeze"):
             inner, axes = self._last(node[0]), node.attrs.get("axes")
@@ -132,12 +128,12 @@ class _Rounds:
                 return *self.layers[fresh][:2], self.initial[state]
         return None
 
-    def _sequence(self, value: Value, under: Mask | None = None, depth: int = _DEEPEST) -> Later | None:
+    def _sequence(self, value: Value, under: Mask | None = None, depth: int = _DEEPEST) -> Deferred | None:
         """With `under`, it need be right only for the rows that take the step."""
         b, node = self.b, value.node
         if value in self.layers:
-            layer, place, mask = self.layers[value]
-            return layer.steps if place == 0 and mask in (None, under) else None
+            layer, slot, mask = self.layers[value]
+            return layer.steps if slot == 0 and mask in (None, under) else None
         if held := self._held(value):
             return partial(held[0].held_steps, held[2]) if held[1] == 0 else None
         if value is self.body.inputs[0]:
@@ -151,13 +147,12 @@ class _Rounds:
             return inner and (lambda: b.op(node.op, inner(), axes=[axis + 1 for axis in node.attrs["axes"]]))
         return self._elementwise(node, depth - 1) if node.op in op_kinds.ELEMENTWISE else None
 
-    def _elementwise(self, node: Node, depth: int) -> Later | None:
+    def _elementwise(self, node: Node, depth: int) -> Deferred | None:
         b, operands = self.b, list(node.inputs)
         masks: list[Mask | None] = [None] * len(operands)
         if node.op == "Where" and (flags := row_flags(node[0])):
-            operands[0] = (
-                flags if node.output.shape[1:] in (node[1].shape[1:], node[2].shape[1:]) else node[0]
-            )
+            if node.output.shape[1:] in (node[1].shape[1:], node[2].shape[1:]):
+                operands[0] = flags
             masks[1:] = Mask(flags, True), Mask(flags, False)
         varying = {
             i: self.sequence(value, masks[i], depth)
