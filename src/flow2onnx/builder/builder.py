@@ -31,13 +31,16 @@ class Builder(Core):
     """
 
     def cast(self, x: Operand, dtype: DType | type[np.generic]) -> Value:
-        return self.op("Cast", x, to=np.dtype(dtype))
+        has_type = isinstance(x, Value) and x.dtype == dtype
+        return self.const(x) if has_type else self.op("Cast", x, to=np.dtype(dtype))
 
     def shape(self, x: Value) -> Value:
         return self.op("Shape", x)
 
     def dim(self, x: Value, axis: int) -> Value:
         """One dim as an int64 scalar: a constant if it is static."""
+        if x.known_shape and -x.rank <= axis < x.rank and isinstance(size := x.shape[axis], int):
+            return self.const(size, INT64)
         return self.op("Gather", self.shape(x), axis, axis=0)
 
     def dims(self, x: Value, axes: Sequence[int] | None = None) -> list[Value]:
@@ -110,7 +113,7 @@ class Builder(Core):
         return self.op("Unsqueeze", x, axes=tuple(axes))
 
     def concat(self, parts: Sequence[Operand], axis: int) -> Value:
-        return self.op("Concat", *parts, axis=axis)
+        return self.const(parts[0]) if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
 
     def gather(self, x: Operand, indices: Operand, axis: int = 0) -> Value:
         return self.op("Gather", x, indices, axis=axis)

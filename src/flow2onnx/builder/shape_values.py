@@ -14,7 +14,7 @@ from flow2onnx.ir.dims import Dim
 from flow2onnx.ir.dtypes import BOOL, INT32, INT64, Array
 
 _MOST_ELEMENTS = 64
-_TRACKED = (INT64, INT32, BOOL)
+_TRACKED = frozenset({INT64, INT32, BOOL})
 
 
 def content_of(value: Value) -> Array | None:
@@ -38,8 +38,8 @@ def elements(value: Value) -> list[Dim | None] | None:
 
 def infer_contents(node: Node) -> list[Array] | None:
     """The content of each output, where something is known of it."""
-    op, shape = node.op, node.outputs[0].static_shape
-    if node.output.dtype not in _TRACKED or shape is None or math.prod(shape) > _MOST_ELEMENTS:
+    op, shape = node.op, node.output.static_shape if node.output.dtype in _TRACKED else None
+    if shape is None or math.prod(shape) > _MOST_ELEMENTS:
         return None
     if op in ("Shape", "Size"):
         if (source := node[0].known_shape) is None:

@@ -1,5 +1,6 @@
 """Element types. They are NumPy's; a string tensor is an object array of `str`."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,6 +30,7 @@ _SCHEMA_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 _NUMPY_NAMES = {schema: name for name, schema in _SCHEMA_NAMES.items()}
 
 
+@cache  # NumPy is slow to give a name
 def onnx_code(dtype: DType) -> int:
     if dtype.name in _CODES:
         return _CODES[dtype.name]
@@ -48,16 +50,19 @@ def from_onnx_code(code: int) -> DType:
     return np.dtype(tensor_dtype_to_np_dtype(code))
 
 
+@cache
 def schema_name(dtype: DType) -> str:
     """The name that ONNX's op schemas use."""
     name = dtype.name
     return _SCHEMA_NAMES.get(name, name)
 
 
+@cache
 def from_schema_name(name: str) -> DType:
     return np.dtype(_NUMPY_NAMES.get(name, name))
 
 
+@cache
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
 

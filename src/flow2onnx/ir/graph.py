@@ -212,8 +212,9 @@ class Node:
 
     @property
     def subgraphs(self) -> list[Graph]:
-        values = self.attrs.values()
-        return [value for value in values if type(value) is Graph] if Graph in map(type, values) else []
+        if not self.domain and self.op not in ("If", "Loop", "Scan", "SequenceMap"):
+            return []
+        return [value for value in self.attrs.values() if type(value) is Graph]
 
     def attrs_with(self, **changes: Any) -> dict[str, Any]:
         return self.attrs | changes
