@@ -12,6 +12,7 @@ from flow2onnx.ir import Model, Value
 from flow2onnx.ir.dtypes import STRING, UNKNOWN
 from flow2onnx.ir.names import dim_name
 from flow2onnx.onnx_file.encoder import SPARSE_INITIALIZER
+from flow2onnx.rewrite.rules import explain_declined
 
 if TYPE_CHECKING:
     from flow2onnx.verify import Verdict
@@ -44,6 +45,7 @@ class Result:
     ops: Mapping[str, int]
     loads: bool  # whether onnxruntime was seen to load it
     layout: Layout
+    declined: Sequence[str]  # why rules left a pattern as it was
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def describe(model: Model, files: Sequence[Path], size: int, loads: bool, layout
         for name, value in zip(model.output_names, graph.outputs)
     ]
     ops = dict(Counter(node.op for node in graph.walk() if node.op != SPARSE_INITIALIZER).most_common())
-    return Result(files, size, model.opset, inputs, outputs, ops, loads, layout)
+    return Result(files, size, model.opset, inputs, outputs, ops, loads, layout, explain_declined(model))
 
 
 def _tensor(name: str, value: Value) -> Tensor:

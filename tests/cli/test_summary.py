@@ -45,6 +45,12 @@ def test_verbose_explains_each_transpose(flag):
     assert "stays between the input image and Conv" in summary
 
 
+def test_verbose_says_why_a_fusion_was_declined():
+    model = save_graph(lambda x: tf.multiply(0.5 * x, 1 + tf.math.erf(x * 0.7), name="almost"), x=[2, 3])
+    assert "declined" not in convert(model)
+    assert "almost': the constants around Erf are not Gelu's" in convert(model, "--verbose")
+
+
 def test_many_inputs_are_cut_short_unless_verbose():
     model = save_graph(lambda *xs: tf.stack(xs), **{f"x{i}": [] for i in range(15)})
     assert "and 3 more" in convert(model)

@@ -31,6 +31,8 @@ def summary_lines(report: Report, seconds: float, *, verbose: bool) -> Iterator[
         yield from _rows("nodes", _nodes(result, report.ops_before, verbose))
         left = f"{result.ops.get('Transpose', 0)} left"
         yield from _rows("transposes", [left, *result.layout.explanations, *result.layout.advice])
+        if verbose and result.declined:
+            yield from _rows("declined", result.declined)
     for note in report.notes:
         yield Line("note: ", note, "cyan")
 
