@@ -12,7 +12,7 @@ from flatbuffers import flexbuffers
 
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.optimizer import optimize
-from flow2onnx.readers.tflite import read_tflite
+from flow2onnx.readers.tflite.reader import read_tflite
 from flow2onnx.targets import ONNXRUNTIME
 from flow2onnx.translate.translator import translate
 from graphs import assert_same, checked_session, finished
@@ -208,7 +208,7 @@ def check(content, feeds, opsets=(18,), *, min_opset=11, tolerance=1e-5, steps=0
             if opset < min_opset and "--opset" in str(error):
                 continue
             raise
-        for found, wanted in zip(run(encoded, source, feeds), expected):
+        for found, wanted in zip(run(encoded, source, feeds), expected, strict=True):
             for name, ours, theirs in zip(source.outputs, found, wanted):
                 if steps and name in grids:
                     assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)

@@ -1,22 +1,23 @@
 """Write the table of op signatures from the op registry of the installed TensorFlow."""
 
-import json
-
-from flow2onnx.readers.graphdef import schema
-from flow2onnx.readers.signatures import TABLE, table_row
+from flow2onnx.readers.protobuf import schema
+from flow2onnx.readers.signatures import TABLE
 
 
-def registry_rows() -> dict[str, list[object]]:
+def registry() -> schema.Message:
+    """The OpList, with only the fields that our schema has."""
     from tensorflow.python.client import pywrap_tf_session as c_api
 
-    registry = schema.new("OpList").FromString(c_api.TF_GetBuffer(c_api.TF_GetAllOpList()))
-    return {op.name: table_row(op) for op in sorted(registry.op, key=lambda op: op.name)}
+    op_list = schema.new("OpList").FromString(c_api.TF_GetBuffer(c_api.TF_GetAllOpList()))
+    op_list.DiscardUnknownFields()
+    op_list.op.sort(key=lambda op: op.name)
+    return op_list
 
 
 def main() -> None:
-    lines = [f'"{op}":{json.dumps(row, separators=(",", ":"))}' for op, row in registry_rows().items()]
-    TABLE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    print(f"wrote {len(lines)} ops to {TABLE}")
+    op_list = registry()
+    TABLE.write_bytes(op_list.SerializeToString())
+    print(f"wrote {len(op_list.op)} ops to {TABLE}")
 
 
 if __name__ == "__main__":

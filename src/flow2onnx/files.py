@@ -12,6 +12,7 @@ from flow2onnx.errors import ModelError
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 ZIP_MAGIC = b"PK\x03\x04"
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 HEAD_SIZE = 4096
 _LFS_POINTER = b"version https://git-lfs"
 _WEB_PAGES = (b"<!doctype html", b"<html")
@@ -24,7 +25,7 @@ def damaged(path: Path | str, detail: str) -> ModelError:
 
 
 def read_head(path: Path, role: str = "the file") -> bytes:
-    """The first bytes of a file of a model, after checking that it is no mere stand-in for one."""
+    """The first bytes of a file of a model, after checking that it is no Git LFS pointer or web page."""
     if not os.path.isfile(path):
         state = "is not a file" if os.path.exists(path) else "is missing"
         raise ModelError(f"{role} {path} {state}: check the path, and that the whole model was copied")
@@ -50,7 +51,7 @@ def map_file(path: Path, role: str = "the file") -> mmap.mmap:
 
 
 def release_pages() -> None:
-    """Let go of what has been read of the mapped files. It is read again if it is needed."""
+    """Free the memory of what has been read of the mapped files. It is read again if it is needed."""
     with _maps_lock:
         for mapped in _maps if hasattr(mmap, "MADV_DONTNEED") else ():
             mapped.madvise(mmap.MADV_DONTNEED)

@@ -7,19 +7,33 @@ from flow2onnx.errors import UsageError
 from flow2onnx.io_names import find_name, input_refs
 from flow2onnx.options import Source
 from flow2onnx.readers.defaults import apply_defaults
-from flow2onnx.readers.detect import detect_format
+from flow2onnx.readers.formats import FORMATS, detect_format
 from flow2onnx.readers.source import SourceModel
 from flow2onnx.translate.plugins import load_plugins
+
+# The fields of `Source` that only some formats take.
+_READER_FLAGS = {
+    "tags": "--tag",
+    "signature": "--signature_def",
+    "concrete_function": "--concrete_function",
+    "dequantize": "--dequantize",
+}
 
 
 def read(source: Source) -> SourceModel:
     """Plug-ins are loaded first, as a Keras file may need their layers."""
-    format = source.format or detect_format(source.path)
-    if format == "keras":
+    format = FORMATS[source.format or detect_format(source.path)]
+    if format.runs_tensorflow:
         _start_tensorflow(source.op_libraries)
     load_plugins(source.plugins)
-    model = apply_defaults(_read_as(format, source), source.ignore_default, source.use_default)
-    return replace(model, notes=[*model.notes, *_idle_options(format, source)])
+    options = {name: getattr(source, name) for name in ("inputs", "outputs", *format.options)}
+    model = apply_defaults(format.read(source.path, **options), source.ignore_default, source.use_default)
+    idle = [
+        f"{flag} has no effect on a model in the format {format.name}"
+        for name, flag in _READER_FLAGS.items()
+        if name not in format.options and getattr(source, name) is not getattr(Source, name)
+    ]
+    return replace(model, notes=[*model.notes, *idle])
 
 
 def with_shapes(model: SourceModel, shapes: Mapping[str, Sequence[int | None] | None]) -> SourceModel:
@@ -31,35 +45,6 @@ def with_shapes(model: SourceModel, shapes: Mapping[str, Sequence[int | None] | 
             shape = tuple(None if dim is None or dim < 0 else int(dim) for dim in dims)
             inputs[name] = replace(inputs[name], shape=shape)
     return replace(model, inputs=list(inputs.values()))
-
-
-def _read_as(format: str, source: Source) -> SourceModel:
-    path, inputs, outputs = source.path, source.inputs, source.outputs
-    if format == "saved_model":
-        from flow2onnx.readers.saved_model.reader import read_saved_model
-
-        return read_saved_model(
-            path, source.tags, source.signature, source.concrete_function, inputs, outputs
-        )
-    if format == "graphdef":
-        from flow2onnx.readers.graphdef.reader import read_graph_def
-
-        return read_graph_def(path, inputs, outputs)
-    if format == "checkpoint":
-        from flow2onnx.readers.checkpoint.reader import read_checkpoint
-
-        return read_checkpoint(path, inputs, outputs)
-    if format == "tflite":
-        from flow2onnx.readers.tflite import read_tflite
-
-        return read_tflite(path, inputs, outputs, source.dequantize, source.signature)
-    if format == "tfjs":
-        from flow2onnx.readers.tfjs import read_tfjs
-
-        return read_tfjs(path, inputs, outputs)
-    from flow2onnx.readers.keras.reader import read_keras_file
-
-    return read_keras_file(path, inputs, outputs)
 
 
 def _start_tensorflow(op_libraries: Sequence[str]) -> None:
@@ -74,17 +59,3 @@ def _start_tensorflow(op_libraries: Sequence[str]) -> None:
             raise UsageError(
                 f"TensorFlow cannot load the op library {library}: {reason_of(error)}"
             ) from error
-
-
-def _idle_options(format: str, source: Source) -> list[str]:
-    options = [
-        ("--tag", source.tags is not None, ["saved_model"]),
-        ("--signature_def", source.signature is not None, ["saved_model", "tflite"]),
-        ("--concrete_function", source.concrete_function is not None, ["saved_model"]),
-        ("--dequantize", source.dequantize, ["tflite"]),
-    ]
-    return [
-        f"{flag} has no effect on a model in the format {format}"
-        for flag, is_given, formats in options
-        if is_given and format not in formats
-    ]

@@ -6,10 +6,10 @@ from tensorflow.core.protobuf import tensor_bundle_pb2, trackable_object_graph_p
 from tensorflow.core.util import saved_tensor_slice_pb2
 
 from flow2onnx.errors import ModelError, UnsupportedError
-from flow2onnx.readers.graphdef import schema
-from flow2onnx.readers.graphdef.values import decode_dtype, decode_tensor, dtype_number
-from flow2onnx.readers.signatures import Argument, signature_of, table_row
-from generate_op_signatures import registry_rows
+from flow2onnx.readers.protobuf import schema
+from flow2onnx.readers.protobuf.values import decode_dtype, decode_tensor, dtype_number
+from flow2onnx.readers.signatures import TABLE, Argument, signature_of
+from generate_op_signatures import registry
 
 ROOTS = [
     descriptor_pool.Default().FindMessageTypeByName("tensorflow.SavedModel"),
@@ -50,10 +50,10 @@ def test_dtypes_have_tensorflows_numbers():
 
 
 def test_the_table_of_signatures_agrees_with_the_registry():
-    rows = registry_rows()
-    for op in ("Conv2D", "While", "FusedBatchNormV3", "SplitV", "NonMaxSuppressionV5"):
-        assert [argument.name for argument in signature_of(op).inputs] == [row[0] for row in rows[op][0]]
-    assert table_row(tf.Graph().op_def_for_type("Relu")) == rows["Relu"]
+    live = {op.name: op for op in registry().op}  # other packages add ops of their own as they are imported
+    table = {op.name: op for op in schema.new("OpList").FromString(TABLE.read_bytes()).op}
+    assert [name for name in table if table[name] != live.get(name)] == [], "run generate_op_signatures.py"
+    assert set(dir(tf.raw_ops)) & set(live) <= set(table)
 
 
 def test_signatures():

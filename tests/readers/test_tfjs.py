@@ -8,8 +8,8 @@ import tf_keras
 import reader_samples
 from flow2onnx.errors import ModelError, UnsupportedError, UsageError
 from flow2onnx.readers.graphdef.reader import read_graph_def
-from flow2onnx.readers.tfjs import read_tfjs
-from flow2onnx.readers.tfjs.weights import Weights
+from flow2onnx.readers.tfjs.reader import read_tfjs
+from flow2onnx.readers.tfjs.weights import read_weights
 from frozen_graphs import assert_computes, noise, ops_of, run_frozen
 from reader_samples import KERNEL, split_constants, write_tfjs
 
@@ -61,10 +61,10 @@ def test_quantized_weights(tmp_path):
         "halves": (np.float16([0.1]), {"dtype": "float32", "quantization": {"dtype": "float16"}}),
     }
     path = write_tfjs(tmp_path / "m.json", {}, stored, shard_size=4)
-    weights = Weights(path, json.loads(path.read_text())["weightsManifest"])
+    weights = read_weights(path, json.loads(path.read_text())["weightsManifest"])
     expected = [np.float32([-1, -0.5, 126.5]), np.int32([0, 1, 29999]), np.float32(np.float16([0.1]))]
     for name, value in zip(stored, expected):
-        np.testing.assert_array_equal(weights[name], value, strict=True)
+        np.testing.assert_array_equal(weights.arrays[name], value, strict=True)
 
 
 def fused_model(path, op, steps, operands):

@@ -1,1 +1,4 @@
-"""One module per source format. Each yields a `SourceModel` of TensorFlow ops."""
+"""Reading a model into the source graph of `source.py`: one package per format, listed in `formats.py`.
+
+It imports `files` and `errors`, and nothing of ONNX. Only Keras and models in memory need TensorFlow.
+"""

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from flow2onnx.errors import ModelError, UsageError
-from flow2onnx.readers.graphdef.nodes import parse_ref
 from flow2onnx.readers.interface import listing
 from flow2onnx.readers.reachability import pruned
-from flow2onnx.readers.source import Ref, SourceInput, SourceModel
+from flow2onnx.readers.source import Ref, SourceInput, SourceModel, parse_ref
 
 
 def apply_defaults(

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import ModuleType
 
 from flow2onnx.errors import UsageError
 
@@ -43,7 +43,7 @@ def _muted_stderr() -> Iterator[None]:
         os.close(original)
 
 
-def import_framework(name: str) -> Any:
+def import_framework(name: str) -> ModuleType:
     """The module `tensorflow`, `keras` or `tf_keras`, or `h5py`, which comes with them."""
     if name in sys.modules:
         return importlib.import_module(name)
@@ -54,16 +54,23 @@ def import_framework(name: str) -> Any:
         with _LOCK, _muted_stderr(), warnings.catch_warnings(action="ignore"):
             return importlib.import_module(name)
     except ImportError as error:
-        raise UsageError(f"this model needs {name} ({error}): pip install tensorflow tf_keras") from error
+        package = "tf_keras" if name == "tf_keras" else "tensorflow"
+        raise UsageError(f"this model needs {name} ({error}): pip install {package}") from error
 
 
-def keras_of_version(version: object) -> Any:
-    """The Keras that reads what this version of it wrote."""
-    return import_framework("keras" if str(version).startswith("3") else "tf_keras")
+def keras_of_version(version: object) -> ModuleType:
+    """The Keras that reads what this version of it wrote. Up to TensorFlow 2.15, `keras` is Keras 2."""
+    keras = import_framework("keras")
+    has_keras_3 = keras.__version__.startswith("3")
+    if not str(version).startswith("3"):
+        return import_framework("tf_keras") if has_keras_3 else keras
+    if not has_keras_3:
+        raise UsageError(f"this model needs Keras 3, not {keras.__version__}: pip install 'tensorflow>=2.16'")
+    return keras
 
 
 def reason_of(error: BaseException) -> str:
-    """The telling line of one of TensorFlow's or Keras's long messages, which quote their causes."""
+    """The informative lines of one of TensorFlow's or Keras's long messages, which quote their causes."""
     while (cause := error.__cause__ or error.__context__) and str(cause)[:200] in str(error):
         error = cause
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

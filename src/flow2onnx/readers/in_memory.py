@@ -9,16 +9,23 @@ from typing import Any
 import numpy as np
 
 from flow2onnx.errors import Flow2OnnxError, ModelError, UnsupportedError, UsageError
-from flow2onnx.readers.checkpoint.state import constant_node, find_table_fillers, load_state, table_import
 from flow2onnx.readers.frameworks import import_framework, quiet, reason_of
-from flow2onnx.readers.graphdef.messages import parse_binary
-from flow2onnx.readers.graphdef.nodes import Graph, parse_ref
-from flow2onnx.readers.graphdef.values import read_only, string_array
-from flow2onnx.readers.interface import describe_input
-from flow2onnx.readers.source import Provenance, SourceModel, SourceNode
+from flow2onnx.readers.graphdef.interface import describe_input
+from flow2onnx.readers.graphdef.nodes import Graph
+from flow2onnx.readers.graphdef.state import find_table_fillers, load_state, table_import
+from flow2onnx.readers.protobuf.messages import parse_binary
+from flow2onnx.readers.protobuf.values import read_only, string_array
+from flow2onnx.readers.source import (
+    Provenance,
+    SourceModel,
+    SourceNode,
+    constant_node,
+    parse_ref,
+    variable_node,
+)
 
 
-def read_function(function: Any, input_signature: Any = None) -> SourceModel:
+def read_function(function: object, input_signature: object = None) -> SourceModel:
     """Inputs are named after their specs or parameters, outputs after a dict's keys or their tensors."""
     specs = _specs(input_signature)
     concrete = _trace(function, specs)
@@ -26,7 +33,7 @@ def read_function(function: Any, input_signature: Any = None) -> SourceModel:
     return _read_concrete(concrete, "graphdef", names, _keys_of(concrete.structured_outputs))
 
 
-def read_keras_model(model: Any, input_signature: Any = None) -> SourceModel:
+def read_keras_model(model: object, input_signature: object = None) -> SourceModel:
     """Read a model as it predicts. Inputs and outputs have the names of their layers, or of their specs."""
     tf = import_framework("tensorflow")
     if not hasattr(model, "layers") or not callable(model):
@@ -138,15 +145,13 @@ def _read_concrete(
     concrete: Any, source_format: str, input_names: list[str] | None, output_names: list[str] | None
 ) -> SourceModel:
     graph = Graph(parse_binary("GraphDef", concrete.graph.as_graph_def().SerializeToString(), "the graph"))
-    count = len(concrete.inputs) - len(concrete.captured_inputs)
+    fed = _fed_tensors(concrete)
     initializers = find_table_fillers(graph)
     variables = {id(variable.handle): variable for variable in concrete.variables}
-    for tensor, captured in zip(concrete.inputs[count:], concrete.captured_inputs):
+    for tensor, captured in zip(concrete.inputs[len(fed) :], concrete.captured_inputs):
         name = tensor.op.name
         if id(captured) in variables:
-            value = _to_array(variables[id(captured)])
-            attrs = {"dtype": value.dtype, "shape": value.shape, "value": value}
-            graph.nodes[name] = SourceNode(name, "VarHandleOp", attrs=attrs)
+            graph.nodes[name] = variable_node(name, _to_array(variables[id(captured)]))
         elif not hasattr(captured, "numpy"):
             raise UsageError("the model belongs to a graph of TensorFlow 1: convert it with from_graph_def")
         elif captured.dtype.name == "resource":
@@ -156,9 +161,8 @@ def _read_concrete(
         else:
             graph.nodes[name] = constant_node(name, _to_array(captured))
 
-    fed = concrete.inputs[:count]
     names = input_names or [tensor.op.name for tensor in fed]
-    if len(set(names)) != count:
+    if len(set(names)) != len(fed):
         raise UsageError(f"the inputs need one name each, but have {', '.join(names)}: rename their specs")
     inputs = [replace(describe_input(graph, parse_ref(t.name)), name=name) for name, t in zip(names, fed)]
     if not output_names or len(output_names) != len(concrete.outputs):
@@ -171,6 +175,10 @@ def _read_concrete(
     return load_state(SourceModel(graph.nodes, inputs, outputs, provenance, graph.functions, initializers))
 
 
+def _fed_tensors(concrete: Any) -> list[Any]:
+    return list(concrete.inputs[: len(concrete.inputs) - len(concrete.captured_inputs)])
+
+
 def _parameter_names(concrete: Any, specs: Sequence[Any]) -> list[str] | None:
     """TensorFlow numbers the tensors of a dict, where their keys say more."""
     tf = import_framework("tensorflow")
@@ -180,11 +188,11 @@ def _parameter_names(concrete: Any, specs: Sequence[Any]) -> list[str] | None:
             return [key for name in sorted(item) for key in keys(item[name], f"{path}_{name}")]
         if isinstance(item, list | tuple):
             return [key for part in item for key in keys(part, path)]
-        return ["" if item.name else path] if isinstance(item, tf.TensorSpec) else []
+        if not isinstance(item, tf.TensorSpec):
+            return []
+        return ["" if item.name else path]
 
-    plain = [
-        tensor.op.name for tensor in concrete.inputs[: len(concrete.inputs) - len(concrete.captured_inputs)]
-    ]
+    plain = [tensor.op.name for tensor in _fed_tensors(concrete)]
     names = [
         re.sub(r"_\d+$", "", name) + path if path else name for name, path in zip(plain, keys(specs, ""))
     ]

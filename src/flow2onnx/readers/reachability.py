@@ -32,12 +32,27 @@ def reachable(
     return found
 
 
+def functions_in(attribute: object) -> list[str]:
+    items = attribute if isinstance(attribute, list) else [attribute]
+    return [item.name for item in items if isinstance(item, FunctionRef) and item.name]
+
+
 def called_functions(nodes: Iterable[SourceNode]) -> Iterator[str]:
-    for node in nodes:
-        for value in node.attrs.values():
-            for item in value if isinstance(value, list) else (value,):
-                if isinstance(item, FunctionRef) and item.name:
-                    yield item.name
+    return (name for node in nodes for value in node.attrs.values() for name in functions_in(value))
+
+
+def reachable_functions(model: SourceModel, callers: Iterable[SourceNode]) -> dict[str, SourceFunction]:
+    """The functions that `callers` run, directly or not, each with only the nodes that it needs."""
+    functions: dict[str, SourceFunction] = {}
+    pending = list(called_functions(callers))
+    while pending:
+        name = pending.pop()
+        if name not in model.functions:
+            raise ModelError(f"the model calls a function {name!r} that it lacks: export it again")
+        if name not in functions:
+            functions[name] = _pruned_function(model.functions[name])
+            pending += called_functions(functions[name].nodes.values())
+    return functions
 
 
 def pruned(model: SourceModel) -> SourceModel:
@@ -50,15 +65,7 @@ def pruned(model: SourceModel) -> SourceModel:
         if name not in nodes and source.ref.output == 0:
             nodes |= _with_default(model.nodes, name) or {name: placeholder(source)}
 
-    functions: dict[str, SourceFunction] = {}
-    pending = list(called_functions(nodes.values()))
-    while pending:
-        name = pending.pop()
-        if name not in model.functions:
-            raise ModelError(f"the model calls a function {name!r} that it lacks: export it again")
-        if name not in functions:
-            functions[name] = _pruned_function(model.functions[name])
-            pending += called_functions(functions[name].nodes.values())
+    functions = reachable_functions(model, nodes.values())
     return replace(model, nodes=_in_file_order(nodes, model.nodes), functions=functions)
 
 

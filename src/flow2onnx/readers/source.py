@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# Element types are NumPy's. A string tensor is an object array of `str`. These two have no twin.
+DType = np.dtype[Any]
+
+# Element types are NumPy's. A string tensor is an object array of `str`. NumPy lacks these two.
 RESOURCE = np.dtype([("resource", "u1")])
 VARIANT = np.dtype([("variant", "u1")])
 
@@ -23,6 +25,12 @@ class Ref(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.node}:{self.output}"
+
+
+def parse_ref(tensor: str) -> Ref:
+    """`node:1`, or `node` for its first output."""
+    node, _, output = tensor.rpartition(":")
+    return Ref(node, int(output)) if node and output.isdecimal() and len(output) < 10 else Ref(tensor)
 
 
 def spellings_of(name: str) -> tuple[str, str, str]:
@@ -55,6 +63,14 @@ class SourceNode:
     controls: Sequence[str] = ()  # nodes that must run first
 
 
+def constant_node(name: str, value: np.ndarray) -> SourceNode:
+    return SourceNode(name, "Const", attrs={"dtype": value.dtype, "value": value})
+
+
+def variable_node(name: str, value: np.ndarray) -> SourceNode:
+    return SourceNode(name, "VarHandleOp", attrs={"dtype": value.dtype, "shape": value.shape, "value": value})
+
+
 @dataclass(frozen=True, slots=True)
 class SourceFunction:
     """A graph that is called. Its parameters are refs that no node of `nodes` produces."""
@@ -63,8 +79,8 @@ class SourceFunction:
     parameters: Sequence[Ref]
     results: Sequence[Ref]
     controls: Sequence[str] = ()  # nodes that run for their effect on each call
-    parameter_dtypes: Sequence[np.dtype[Any]] = ()  # these two only serve to write a GraphDef again
-    result_dtypes: Sequence[np.dtype[Any]] = ()
+    parameter_dtypes: Sequence[DType] = ()  # these two only serve to write a GraphDef again
+    result_dtypes: Sequence[DType] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +89,7 @@ class SourceInput:
 
     name: str
     ref: Ref
-    dtype: np.dtype[Any]
+    dtype: DType
     shape: SourceShape
 
 
@@ -93,7 +109,7 @@ class Provenance:
     - `graph_version` (int), of any GraphDef: the version of the format, which decides what ops exist.
     """
 
-    format: str  # saved_model, graphdef, checkpoint, keras, tflite, tfjs
+    format: str  # the name of one of `formats.FORMATS`
     path: Path | None = None  # None for a model that exists only in memory
     options: Mapping[str, Any] = field(default_factory=dict)  # such as tags and the signature's name
     files: Sequence[Path] = ()  # every file that was read

@@ -11,10 +11,10 @@ import numpy as np
 from flow2onnx.errors import ModelError, UnsupportedError
 from flow2onnx.files import damaged, map_file, path_inside
 from flow2onnx.readers.checkpoint.leveldb import extend_crc, masked, read_table
-from flow2onnx.readers.graphdef import schema
-from flow2onnx.readers.graphdef.messages import parse_binary
-from flow2onnx.readers.graphdef.schema import Message
-from flow2onnx.readers.graphdef.values import (
+from flow2onnx.readers.protobuf import schema
+from flow2onnx.readers.protobuf.messages import parse_binary
+from flow2onnx.readers.protobuf.schema import Message
+from flow2onnx.readers.protobuf.values import (
     decode_dtype,
     decode_tensor,
     read_lengths,

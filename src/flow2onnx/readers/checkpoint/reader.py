@@ -6,11 +6,11 @@ from pathlib import Path
 
 from flow2onnx.errors import ModelError, UsageError
 from flow2onnx.readers.checkpoint.bundle import Bundle, SingleFileBundle
-from flow2onnx.readers.checkpoint.state import Saver
-from flow2onnx.readers.graphdef.messages import read_message
+from flow2onnx.readers.checkpoint.saver import Saver
 from flow2onnx.readers.graphdef.nodes import Graph
 from flow2onnx.readers.graphdef.reader import model_of_graph
 from flow2onnx.readers.interface import listing
+from flow2onnx.readers.protobuf.messages import read_message
 from flow2onnx.readers.source import Provenance, SourceModel
 
 

@@ -1,1 +1,1 @@
-"""GraphDefs: TensorFlow's protobuf schema, its nodes and tensors, and frozen graphs on disk."""
+"""GraphDefs: their nodes, inputs, outputs and state. The other formats of TensorFlow build on this."""

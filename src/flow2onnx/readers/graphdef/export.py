@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from flow2onnx.errors import ModelError, UnsupportedError
-from flow2onnx.readers.checkpoint.frozen_variables import frozen
-from flow2onnx.readers.graphdef import schema
+from flow2onnx.readers.graphdef.frozen_variables import frozen
 from flow2onnx.readers.graphdef.nodes import SCALARS_SINCE
-from flow2onnx.readers.graphdef.schema import Message
-from flow2onnx.readers.graphdef.values import dtype_number
+from flow2onnx.readers.protobuf import schema
+from flow2onnx.readers.protobuf.schema import Message
+from flow2onnx.readers.protobuf.values import dtype_number
 from flow2onnx.readers.reachability import placeholder, pruned, reachable
 from flow2onnx.readers.signatures import signature_of
-from flow2onnx.readers.source import FunctionRef, Ref, SourceFunction, SourceModel, SourceNode, SourceShape
+from flow2onnx.readers.source import FunctionRef, Ref, SourceFunction, SourceModel, SourceNode
 
 _MAX_BYTES = 2**31 - 2**24
 
@@ -71,14 +71,12 @@ def _encode_node(node: SourceNode, message: Message, spell: Callable[[Ref], str]
     attrs = {**signature.defaults, **node.attrs} if signature else node.attrs
     for key, value in attrs.items():
         if signature is None or key in signature.attributes:
-            _encode_attribute(value, message.attr.add(key=key).value)
+            message.attr.add(key=key, value=_attribute_fields(value))
 
 
 def _encode_function(name: str, function: SourceFunction, message: Message) -> None:
-    if (len(function.parameter_dtypes), len(function.result_dtypes)) != (
-        len(function.parameters),
-        len(function.results),
-    ):
+    stated = len(function.parameter_dtypes) + len(function.result_dtypes)
+    if stated != len(function.parameters) + len(function.results):
         raise UnsupportedError(f"the function {name!r} does not state its dtypes, which a GraphDef needs")
     parameters = {ref: f"frozen_argument_{n}" for n, ref in enumerate(function.parameters)}
 
@@ -115,56 +113,35 @@ def _spell_output(nodes: Mapping[str, SourceNode], ref: Ref) -> str:
     raise ModelError(f"node {ref.node!r} has no output {ref.output}: the model is damaged")
 
 
-def _encode_attribute(value: Any, message: Message) -> None:
-    if not isinstance(value, list):
-        field, content = _encoded(value)
-        if field in ("shape", "tensor", "func"):
-            getattr(message, field).CopyFrom(content)
-        else:
-            setattr(message, field, content)
-        return
-    message.list.SetInParent()
-    for field, content in map(_encoded, value):
-        getattr(message.list, field).append(content)
-
-
-def _encoded(value: Any) -> tuple[str, Any]:
+def _attribute_fields(value: object) -> dict[str, Any]:
+    """The fields of an AttrValue. A dict stands for a nested message."""
     match value:
+        case list():
+            items = [_attribute_fields(item) for item in value]
+            return {"list": {field: [item[field] for item in items] for field in (items[0] if items else ())}}
         case bool():
-            return "b", value
+            return {"b": value}
         case int():
-            return "i", value
+            return {"i": value}
         case float():
-            return "f", value
+            return {"f": value}
         case str():
-            return "s", value.encode(errors="surrogateescape")
+            return {"s": value.encode(errors="surrogateescape")}
         case np.dtype():
-            return "type", dtype_number(value)
+            return {"type": dtype_number(value)}
         case np.ndarray():
-            return "tensor", _encode_tensor(value)
+            return {"tensor": _tensor_fields(value)}
         case FunctionRef():
-            function = schema.new("NameAttrList")
-            function.name = value.name
-            return "func", function
-    return "shape", _encode_shape(value)
+            return {"func": {"name": value.name}}
+        case tuple():
+            return {"shape": {"dim": [{"size": -1 if size is None else size} for size in value]}}
+    return {"shape": {"unknown_rank": True}}
 
 
-def _encode_shape(shape: SourceShape) -> Message:
-    message = schema.new("TensorShapeProto")
-    message.unknown_rank = shape is None
-    for size in shape or ():
-        message.dim.add(size=-1 if size is None else size)
-    return message
-
-
-def _encode_tensor(array: np.ndarray) -> Message:
+def _tensor_fields(array: np.ndarray) -> dict[str, Any]:
     if array.dtype.names:
         raise UnsupportedError("a constant holds a resource or a variant, which cannot be written again")
-    message = schema.new("TensorProto")
-    message.dtype = dtype_number(array.dtype)
-    message.tensor_shape.CopyFrom(_encode_shape(array.shape))
+    fields = {"dtype": dtype_number(array.dtype), "tensor_shape": _attribute_fields(array.shape)["shape"]}
     if array.dtype.hasobject:
-        message.string_val.extend(text.encode(errors="surrogateescape") for text in array.flat)
-    else:
-        message.tensor_content = array.tobytes()
-    return message
+        return fields | {"string_val": [text.encode(errors="surrogateescape") for text in array.flat]}
+    return fields | {"tensor_content": array.tobytes()}

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from flow2onnx.errors import Flow2OnnxError, ModelError, UnsupportedError
-from flow2onnx.readers.graphdef.messages import parse_binary
-from flow2onnx.readers.graphdef.schema import Message, entries
-from flow2onnx.readers.graphdef.values import decode_attribute, decode_dtype, decode_shape
+from flow2onnx.readers.protobuf.messages import parse_binary
+from flow2onnx.readers.protobuf.schema import Message, entries
+from flow2onnx.readers.protobuf.values import decode_attribute, decode_dtype, decode_shape
 from flow2onnx.readers.signatures import OpSignature, decode_signature, signature_of
-from flow2onnx.readers.source import FunctionRef, Ref, SourceFunction, SourceNode, SourceShape
+from flow2onnx.readers.source import FunctionRef, Ref, SourceFunction, SourceNode, SourceShape, parse_ref
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 SCALARS_SINCE = 22
 
 
-class Lazy(Mapping[str, T], Generic[T]):
+class Lazy(Mapping[str, T]):
     """Messages by name, decoded once on first use. An entry may be set in place of its message."""
 
     def __init__(self, messages: dict[str, Message], decode: Callable[[Message], T]) -> None:
@@ -44,10 +44,14 @@ class Lazy(Mapping[str, T], Generic[T]):
         return len(self.messages)
 
 
-def parse_ref(tensor: str) -> Ref:
-    """`node:1`, or `node` for its first output."""
-    node, _, output = tensor.rpartition(":")
-    return Ref(node, int(output)) if node and output.isdecimal() and len(output) < 10 else Ref(tensor)
+def decode_attributes(node: Message) -> dict[str, Any]:
+    """The attributes of a NodeDef, without TensorFlow's private notes."""
+    signature = signature_of(node.op)
+    types = signature.attributes if signature else {}
+    try:
+        return {a.key: decode_attribute(a.value, types.get(a.key, "")) for a in node.attr if a.key[:1] != "_"}
+    except Flow2OnnxError as error:
+        raise type(error)(f"node {node.name!r} ({node.op}): {error}") from error
 
 
 def _by_name(nodes: Iterable[Message]) -> dict[str, Message]:
@@ -96,19 +100,13 @@ class Graph:
     def _decode_node(self, message: Message) -> SourceNode:
         """All of a node but its edges."""
         op = message.op
-        known = signature_of(op)
-        types = known.attributes if known else {}
-        attrs = {}
-        try:
-            for entry in message.attr:
-                if not (key := entry.key).startswith("_"):
-                    attrs[key] = decode_attribute(entry.value, types.get(key, ""))
-        except Flow2OnnxError as error:
-            raise type(error)(f"node {message.name!r} ({op}): {error}") from error
-        if known is None and op in self._declared:
+        attrs = decode_attributes(message)
+        if signature_of(op) is None and op in self._declared:
             declared = self._declared[op]
             if op in self.functions:  # TensorFlow 1 calls a function by naming it as the op
-                return SourceNode(message.name, "PartitionedCall", attrs=_call_attributes(op, declared))
+                taken, given = ([a.dtype for a in side] for side in (declared.inputs, declared.outputs))
+                attrs = {"f": FunctionRef(op), "Tin": taken, "Tout": given}
+                return SourceNode(message.name, "PartitionedCall", attrs=attrs)
             attrs = {**declared.defaults, **attrs}
         return SourceNode(message.name, op, attrs=attrs)
 
@@ -157,18 +155,6 @@ class Graph:
 
 
 def _connected(node: SourceNode, message: Message, resolve: Callable[[str], Ref]) -> SourceNode:
-    inputs, controls = [], []
-    for tensor in message.input:
-        if tensor.startswith("^"):
-            controls.append(tensor[1:])
-        else:
-            inputs.append(resolve(tensor))
-    return SourceNode(node.name, node.op, tuple(inputs), node.attrs, tuple(controls))
-
-
-def _call_attributes(function: str, signature: OpSignature) -> dict[str, Any]:
-    return {
-        "f": FunctionRef(function),
-        "Tin": [argument.dtype for argument in signature.inputs],
-        "Tout": [argument.dtype for argument in signature.outputs],
-    }
+    inputs = tuple(resolve(tensor) for tensor in message.input if not tensor.startswith("^"))
+    controls = tuple(tensor[1:] for tensor in message.input if tensor.startswith("^"))
+    return SourceNode(node.name, node.op, inputs, node.attrs, controls)

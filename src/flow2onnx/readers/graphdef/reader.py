@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from flow2onnx.files import damaged
-from flow2onnx.readers.checkpoint.state import Saver, find_table_fillers, load_state
-from flow2onnx.readers.graphdef.messages import read_message
+from flow2onnx.readers.graphdef.interface import choose_interface
 from flow2onnx.readers.graphdef.nodes import Graph
-from flow2onnx.readers.interface import choose_interface
+from flow2onnx.readers.graphdef.state import SavedValues, find_table_fillers, load_state
+from flow2onnx.readers.protobuf.messages import read_message
 from flow2onnx.readers.source import Provenance, SourceModel
 
 
@@ -26,7 +26,7 @@ def model_of_graph(
     provenance: Provenance,
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
-    saver: Saver | None = None,
+    saver: SavedValues | None = None,
 ) -> SourceModel:
     """The model in a graph that has no signature."""
     if not graph.nodes:

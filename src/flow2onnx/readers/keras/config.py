@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from flow2onnx.errors import Flow2OnnxError, ModelError, UnsupportedError
@@ -34,7 +35,7 @@ _MATH_MODULES = re.compile(
 _TRAINING_ONLY = ("compile_config", "training_config")
 
 
-def build_model(keras: Any, config: Any, path: Path, load: Callable[[dict[str, Any]], Any]) -> Any:
+def build_model(keras: ModuleType, config: object, path: Path, load: Callable[[dict[str, Any]], Any]) -> Any:
     """Check `config`, and call `load` with the custom objects that plug-ins have registered."""
     registered = dict(keras.utils.get_custom_objects())
     # A file names a class with its package only if it was registered when the file was written.
@@ -91,7 +92,7 @@ def _is_foreign(item: Mapping[str, Any]) -> bool:
     return bool(module) and not is_function and str(module).partition(".")[0] not in _OWN_PACKAGES
 
 
-def _is_known(keras: Any, item: Mapping[str, Any], custom: Mapping[str, Any]) -> bool:
+def _is_known(keras: ModuleType, item: Mapping[str, Any], custom: Mapping[str, Any]) -> bool:
     name = item["class_name"]
     built_in = name in _MODELS + _OP_LAYERS or hasattr(keras.layers, name) or item.get("module")
     return bool(built_in) or name.endswith("Policy") or _name_of(item) in custom
@@ -137,7 +138,7 @@ def _is_tensor_op(name: str) -> bool:
     return hasattr(symbol, "_tf_fallback_dispatchers") and not _OUTSIDE_WORLD.search(name)
 
 
-def _custom_objects(keras: Any, items: list[dict[str, Any]], path: Path) -> UnsupportedError:
+def _custom_objects(keras: ModuleType, items: list[dict[str, Any]], path: Path) -> UnsupportedError:
     names = listing(dict.fromkeys(map(_name_of, items)))
     return UnsupportedError(
         f"{path} uses custom layers or objects: {names}. Define them with "

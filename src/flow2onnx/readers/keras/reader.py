@@ -3,12 +3,12 @@
 import os
 import shutil
 import tempfile
-import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
+from zipfile import BadZipFile, ZipFile
 
 from flow2onnx.errors import ModelError
 from flow2onnx.files import HDF5_MAGIC, ZIP_MAGIC, damaged, parse_json, path_inside, read_head, read_json
@@ -18,19 +18,11 @@ from flow2onnx.readers.interface import narrowed
 from flow2onnx.readers.keras.config import build_model
 from flow2onnx.readers.source import Provenance, SourceModel
 
+_JSON_FILES = ("metadata.json", "config.json")
 _MAX_CONFIG_BYTES = 2**28
 # What h5py and zipfile raise on a damaged file.
-_DAMAGE = (
-    OSError,
-    KeyError,
-    ValueError,
-    RuntimeError,
-    TypeError,
-    EOFError,
-    OverflowError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
+_H5PY_ERRORS = (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError)
+_ZIP_ERRORS = (BadZipFile, EOFError, zlib.error)
 
 
 def read_keras_file(
@@ -43,26 +35,15 @@ def read_keras_file(
 
 def load_keras_file(path: Path) -> Any:
     """The model in a file, built by the Keras whose major version wrote it, with no code from the file."""
-    is_folder = os.path.isdir(path)
-    head = b"" if is_folder else read_head(path)
-    if not is_folder and not head.startswith((HDF5_MAGIC, ZIP_MAGIC)):
-        raise ModelError(
-            f"{path} is no Keras file, as it is neither a zip archive nor HDF5: check its format"
-        )
-    is_hdf5 = head.startswith(HDF5_MAGIC)
-    try:
-        version, config = (_inspect_folder if is_folder else _inspect_hdf5 if is_hdf5 else _inspect_archive)(
-            path
-        )
-    except _DAMAGE as error:
-        raise damaged(path, str(error)[:200]) from error
+    version, config = read_config(path)
     keras = keras_of_version(version)
 
     def load(custom_objects: dict[str, Any]) -> Any:
+        is_hdf5 = path.is_file() and read_head(path).startswith(HDF5_MAGIC)
         suffixes = (".h5", ".hdf5") if is_hdf5 else (".keras",)
         with tempfile.TemporaryDirectory() as scratch:
             named = path  # Keras goes by the suffix, and older versions gave HDF5 files any
-            if not is_folder and path.suffix not in suffixes:
+            if path.is_file() and path.suffix not in suffixes:
                 named = shutil.copyfile(path, Path(scratch, f"model{suffixes[0]}"))
             return keras.models.load_model(
                 os.path.abspath(named), custom_objects, compile=False, safe_mode=True
@@ -71,7 +52,21 @@ def load_keras_file(path: Path) -> Any:
     return build_model(keras, config, path, load)
 
 
-def _inspect_hdf5(path: Path) -> tuple[str, Any]:
+def read_config(path: Path) -> tuple[str, dict[str, Any]]:
+    """The version of Keras that wrote a file, and the model's config. The file is checked for damage."""
+    try:
+        if os.path.isdir(path):
+            return _config_of_folder(path)
+        if read_head(path).startswith(HDF5_MAGIC):
+            return _config_of_hdf5(path)
+        if read_head(path).startswith(ZIP_MAGIC):
+            return _config_of_archive(path)
+    except _H5PY_ERRORS + _ZIP_ERRORS as error:
+        raise damaged(path, str(error)[:200]) from error
+    raise ModelError(f"{path} is no Keras file, as it is neither a zip archive nor HDF5: check its format")
+
+
+def _config_of_hdf5(path: Path) -> tuple[str, dict[str, Any]]:
     attributes = _attributes_of(path, path)
     if "model_config" not in attributes:
         raise ModelError(
@@ -82,28 +77,25 @@ def _inspect_hdf5(path: Path) -> tuple[str, Any]:
     return version.decode(), parse_json(config, path)
 
 
-def _inspect_archive(path: Path) -> tuple[str, Any]:
-    with zipfile.ZipFile(path) as archive:
+def _config_of_archive(path: Path) -> tuple[str, dict[str, Any]]:
+    with ZipFile(path) as archive:
         names = archive.namelist()
-        if not {"config.json", "metadata.json"} <= set(names):
+        if not set(_JSON_FILES) <= set(names):
             raise ModelError(
                 f"{path} is a zip archive, but no Keras model: unpack it, and name the model inside"
             )
-        if (
-            max(archive.getinfo(name).file_size for name in ("config.json", "metadata.json"))
-            > _MAX_CONFIG_BYTES
-        ):
+        if any(archive.getinfo(name).file_size > _MAX_CONFIG_BYTES for name in _JSON_FILES):
             raise ModelError(f"the config in {path} is past the limit of {_MAX_CONFIG_BYTES >> 20} MiB")
         if broken := archive.testzip():
             raise damaged(path, f"the checksum of {broken} is wrong")
         for name in (name for name in names if name.endswith(".h5")):
             with archive.open(name) as weights:
                 _attributes_of(weights, path)
-        metadata, config = (parse_json(archive.read(name), path) for name in ("metadata.json", "config.json"))
+        metadata, config = (parse_json(archive.read(name), path) for name in _JSON_FILES)
     return metadata.get("keras_version", "3"), config
 
 
-def _inspect_folder(path: Path) -> tuple[str, Any]:
+def _config_of_folder(path: Path) -> tuple[str, dict[str, Any]]:
     main_file = path / "config.json"
     config = read_json(main_file)
     for file in path.rglob("*"):

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from flow2onnx.errors import ModelError, UnsupportedError, UsageError
 from flow2onnx.files import damaged
-from flow2onnx.readers.checkpoint.state import Saver, table_import
-from flow2onnx.readers.graphdef.messages import parse_binary
+from flow2onnx.readers.checkpoint.saver import Saver
 from flow2onnx.readers.graphdef.nodes import Graph
-from flow2onnx.readers.graphdef.schema import Message, entries
-from flow2onnx.readers.graphdef.values import decode_dtype, decode_shape
+from flow2onnx.readers.graphdef.state import table_import
+from flow2onnx.readers.protobuf.messages import parse_binary
+from flow2onnx.readers.protobuf.schema import Message, entries
+from flow2onnx.readers.protobuf.values import decode_dtype, decode_shape
 from flow2onnx.readers.reachability import placeholder
-from flow2onnx.readers.source import FunctionRef, Ref, SourceInput, SourceNode
+from flow2onnx.readers.source import FunctionRef, Ref, SourceInput, SourceNode, variable_node
 
 
 class SavedObjects:
@@ -96,9 +97,7 @@ class SavedObjects:
         if saved and kind == "asset" and saved.asset.asset_file_def_index in self._assets:
             return Ref(self._assets[saved.asset.asset_file_def_index])
         if kind == "variable" and (keys := self._checkpoint_keys.get(number)):
-            value = self._saver.checkpoint.read(keys[0])
-            attrs = {"dtype": value.dtype, "shape": value.shape, "value": value}
-            self._graph.nodes[name] = SourceNode(name, "VarHandleOp", attrs=attrs)
+            self._graph.nodes[name] = variable_node(name, self._saver.checkpoint.read(keys[0]))
             return Ref(name)
         if kind == "resource" and (makers := self._methods(number, "_create_resource")):
             return self._make_table(number, name, makers[0])

@@ -3,24 +3,23 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from flow2onnx.errors import ModelError, UnsupportedError, UsageError
-from flow2onnx.files import damaged, path_inside
+from flow2onnx.files import SAVED_MODEL_FILES, damaged, path_inside
+from flow2onnx.readers.calls import CALLS, Scope
 from flow2onnx.readers.checkpoint.bundle import Bundle
-from flow2onnx.readers.checkpoint.dataflow import CALLS, Scope
-from flow2onnx.readers.checkpoint.state import Saver, constant_node, load_state
-from flow2onnx.readers.checkpoint.vocabularies import path_tensor
-from flow2onnx.readers.graphdef.messages import parse_binary, read_message
-from flow2onnx.readers.graphdef.nodes import Graph, parse_ref
-from flow2onnx.readers.graphdef.schema import Message, entries
-from flow2onnx.readers.graphdef.values import decode_shape
-from flow2onnx.readers.interface import choose_interface, describe_input, listing
+from flow2onnx.readers.checkpoint.saver import Saver
+from flow2onnx.readers.graphdef.interface import choose_interface, signature_input
+from flow2onnx.readers.graphdef.nodes import Graph
+from flow2onnx.readers.graphdef.state import load_state
+from flow2onnx.readers.graphdef.vocabularies import path_tensor
+from flow2onnx.readers.interface import listing
+from flow2onnx.readers.protobuf.messages import parse_binary, read_message
+from flow2onnx.readers.protobuf.schema import Message, entries
 from flow2onnx.readers.saved_model.concrete_functions import SavedObjects
-from flow2onnx.readers.source import Provenance, Ref, SourceInput, SourceModel
+from flow2onnx.readers.source import Provenance, Ref, SourceInput, SourceModel, constant_node, parse_ref
 
-MAIN_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 
@@ -73,12 +72,12 @@ def read_saved_model(
 
 
 def _find_main_file(path: Path) -> Path:
-    if os.path.isfile(path) and path.name in MAIN_FILES:
+    if os.path.isfile(path) and path.name in SAVED_MODEL_FILES:
         return path
     if not os.path.isdir(path):
         state = "is a file" if os.path.exists(path) else "does not exist"
         raise ModelError(f"{path} {state}: a SavedModel is a folder that holds saved_model.pb")
-    for name in MAIN_FILES:
+    for name in SAVED_MODEL_FILES:
         if os.path.lexists(path / name):
             return path / name
     nested = [file.parent for depth in ("*", "*/*") for file in sorted(path.glob(f"{depth}/saved_model.pb"))]
@@ -153,12 +152,7 @@ def _interface_of(signature: Message, graph: Graph, name: str) -> tuple[list[Sou
     if not outputs:
         raise UsageError(f"the signature {name!r} has no outputs: choose another with --signature_def")
     infos = entries(signature.inputs)
-    inputs = []
-    for key, ref in refs(infos).items():
-        source = replace(describe_input(graph, ref), name=key)
-        if source.shape is None and infos[key].HasField("tensor_shape"):
-            source = replace(source, shape=decode_shape(infos[key].tensor_shape) or None)
-        inputs.append(source)
+    inputs = [signature_input(graph, key, infos[key]) for key in refs(infos)]
     order = _argument_order(graph, next(iter(outputs.values())))
     return sorted(inputs, key=lambda source: order.get(source.ref, len(order))), outputs
 

@@ -10,14 +10,22 @@ import numpy as np
 
 from flow2onnx.errors import ModelError
 from flow2onnx.files import damaged
-from flow2onnx.readers.checkpoint.state import constant_node, find_table_fillers, is_table, load_state
-from flow2onnx.readers.graphdef import schema
-from flow2onnx.readers.graphdef.nodes import SCALARS_SINCE, Graph, parse_ref
-from flow2onnx.readers.graphdef.schema import Message
-from flow2onnx.readers.graphdef.values import decode_shape, read_only
-from flow2onnx.readers.interface import choose_interface, describe_input
+from flow2onnx.readers.graphdef.interface import choose_interface, signature_input
+from flow2onnx.readers.graphdef.nodes import SCALARS_SINCE, Graph
+from flow2onnx.readers.graphdef.state import find_table_fillers, is_table, load_state
+from flow2onnx.readers.protobuf import schema
+from flow2onnx.readers.protobuf.schema import Message
+from flow2onnx.readers.protobuf.values import read_only
 from flow2onnx.readers.reachability import placeholder
-from flow2onnx.readers.source import RESOURCE, Provenance, Ref, SourceInput, SourceModel, SourceNode
+from flow2onnx.readers.source import (
+    RESOURCE,
+    Provenance,
+    Ref,
+    SourceModel,
+    SourceNode,
+    constant_node,
+    parse_ref,
+)
 from flow2onnx.readers.tfjs.weights import Weights
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
@@ -38,16 +46,15 @@ def read_graph_model(
     graph = _graph_of(content["modelTopology"], weights, path)
     metadata = content.get("userDefinedMetadata")
     nested = metadata.get("signature") if isinstance(metadata, dict) else None
-    signature = _parse("SignatureDef", nested or content.get("signature") or {}, path)
+    stated = nested or content.get("signature") or {}
+    signature = _parse("SignatureDef", stated, path)
     initializers = find_table_fillers(graph)
     if content.get("modelInitializer"):
-        initializers += _merge_initializer(graph, content, nested or content.get("signature"), weights, path)
+        initializers += _merge_initializer(graph, content, stated, weights, path)
 
     # TensorFlow.js too passes over what a signature names and the graph lacks.
     is_there = lambda entry: parse_ref(entry.value.name).node in graph.nodes
-    offered = [
-        _signature_input(graph, entry.key, entry.value) for entry in filter(is_there, signature.inputs)
-    ]
+    offered = [signature_input(graph, entry.key, entry.value) for entry in filter(is_there, signature.inputs)]
     named_inputs = [source for source in offered if source.dtype != RESOURCE]
     named_outputs = {entry.key: parse_ref(entry.value.name) for entry in filter(is_there, signature.outputs)}
     fed, results = choose_interface(graph, inputs, outputs, named_inputs, named_outputs)
@@ -107,30 +114,23 @@ def _graph_of(topology: Any, weights: Weights, path: Path) -> Graph:
 
 
 def _with_weight(node: SourceNode, message: Message, weights: Weights, path: Path) -> SourceNode:
-    if node.name not in weights:
-        if _is_hollow(message):
+    if node.name not in weights.arrays:
+        if _lacks_values(message):
             raise ModelError(f"{path} lists no weight for the constant {node.name!r}: export the model again")
         return node
-    value = weights[node.name]
+    value = weights.arrays[node.name]
     if value.dtype == _INT32 and node.attrs.get("dtype") is not None and node.attrs["dtype"] == _INT64:
         value = read_only(value.astype(_INT64))
     return replace(constant_node(node.name, value), controls=node.controls)
 
 
-def _is_hollow(constant: Message) -> bool:
+def _lacks_values(constant: Message) -> bool:
     """Whether a constant has elements but no values, which TensorFlow would take for zeros."""
     value = schema.entries(constant.attr).get("value")
     if value is None:
         return True
     has_values = any(field.name.endswith(("_val", "_content")) for field, _ in value.tensor.ListFields())
     return not has_values and all(dim.size for dim in value.tensor.tensor_shape.dim)
-
-
-def _signature_input(graph: Graph, name: str, info: Message) -> SourceInput:
-    source = replace(describe_input(graph, parse_ref(info.name)), name=name)
-    if source.shape is None and info.HasField("tensor_shape"):
-        return replace(source, shape=decode_shape(info.tensor_shape))
-    return source
 
 
 def _merge_initializer(
@@ -179,15 +179,12 @@ def _with_int32_interface(model: SourceModel, graph: Graph) -> SourceModel:
     for name, ref in model.outputs.items():
         node = nodes.get(ref.node)
         signature = graph.signature(node.op) if node else None
-        if (
-            node
-            and signature
-            and signature.output_dtypes(node.attrs)[ref.output : ref.output + 1] == [_INT64]
-        ):
-            outputs[name] = Ref(f"{ref.node}/as_int32_{ref.output}")
-            nodes[outputs[name].node] = SourceNode(
-                outputs[name].node, "Cast", [ref], {"SrcT": _INT64, "DstT": _INT32}
+        dtypes = signature.output_dtypes(node.attrs) if node and signature else []
+        if dtypes[ref.output : ref.output + 1] == [_INT64]:
+            cast = SourceNode(
+                f"{ref.node}/as_int32_{ref.output}", "Cast", [ref], {"SrcT": _INT64, "DstT": _INT32}
             )
+            nodes[cast.name], outputs[name] = cast, Ref(cast.name)
     for position, source in enumerate(model.inputs):
         name = source.ref.node
         if source.dtype == _INT64 and name in nodes and nodes[name].op == "Placeholder":

@@ -26,7 +26,7 @@ def read_layers_model(path: Path, topology: Mapping[str, Any], weights: Weights)
 
     def load(custom_objects: dict[str, Any]) -> Any:
         model = keras.models.model_from_json(json.dumps(config), custom_objects)
-        _assign(model, dict(weights), path)
+        _assign(model, dict(weights.arrays), path)
         return model
 
     model = read_keras_model(build_model(keras, config, path, load))

@@ -3,15 +3,15 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flow2onnx.errors import ModelError, UnsupportedError
 from flow2onnx.files import damaged, map_file, path_inside, read_head
-from flow2onnx.readers.graphdef.values import read_only, stored_shape, string_array
+from flow2onnx.readers.protobuf.values import read_only, stored_shape, string_array
 
 _DTYPES = ("float32", "int32", "bool", "complex64")
 _QUANTIZED_DTYPES = ("uint8", "uint16", "float16")
@@ -56,33 +56,27 @@ def _content(path: Path, mapped: bool) -> Any:
     return map_file(path) if read_head(path, "the weight shard") and mapped else path.read_bytes()
 
 
-class Weights(Mapping[str, np.ndarray]):
-    """The weights by name, in the manifest's order. Quantized ones come out as TensorFlow.js uses them."""
+class Weights(NamedTuple):
+    arrays: dict[str, np.ndarray]  # by name, in the manifest's order
+    files: list[Path]
 
-    def __init__(self, model_file: Path, manifest: Any) -> None:
-        self.files: list[Path] = []
-        self._arrays: dict[str, np.ndarray] = {}
-        try:
-            for group in manifest:
-                paths = [path_inside(model_file, name) for name in group["paths"]]
-                self.files += paths
-                shards = _Shards(paths, mapped=len(self.files) <= _MAX_MAPPED_SHARDS)
-                for spec in group["weights"]:
-                    array = _decode(spec, shards)
-                    if spec.get("group") != "optimizer":
-                        self._arrays[str(spec["name"])] = read_only(array)
-                shards.check_end()
-        except (KeyError, TypeError, AttributeError, ValueError) as error:
-            raise damaged(model_file, f"its weightsManifest is malformed: {error!r}") from error
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._arrays[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
-
-    def __len__(self) -> int:
-        return len(self._arrays)
+def read_weights(model_file: Path, manifest: Any) -> Weights:
+    """Quantized weights come out as TensorFlow.js uses them."""
+    weights = Weights({}, [])
+    try:
+        for group in manifest:
+            paths = [path_inside(model_file, name) for name in group["paths"]]
+            weights.files.extend(paths)
+            shards = _Shards(paths, mapped=len(weights.files) <= _MAX_MAPPED_SHARDS)
+            for spec in group["weights"]:
+                array = _decode(spec, shards)
+                if spec.get("group") != "optimizer":
+                    weights.arrays[str(spec["name"])] = read_only(array)
+            shards.check_end()
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise damaged(model_file, f"its weightsManifest is malformed: {error!r}") from error
+    return weights
 
 
 def _decode(spec: Mapping[str, Any], shards: _Shards) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.readers.graphdef.values import decode_text
+from flow2onnx.readers.protobuf.values import decode_text
 from flow2onnx.readers.source import RESOURCE, FunctionRef
 from flow2onnx.readers.tflite.nodes import Operand
 from flow2onnx.readers.tflite.operation import Operation, lower_operators, lowers

@@ -4,10 +4,11 @@ import struct
 from typing import Any
 
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.readers.graphdef.messages import parse_binary
-from flow2onnx.readers.graphdef.values import decode_attribute
+from flow2onnx.readers.graphdef.nodes import decode_attributes
+from flow2onnx.readers.protobuf.messages import parse_binary
+from flow2onnx.readers.reachability import called_functions
 from flow2onnx.readers.signatures import signature_of
-from flow2onnx.readers.source import FunctionRef
+from flow2onnx.readers.source import SourceNode
 from flow2onnx.readers.tflite.control import open_table, run_at_start
 from flow2onnx.readers.tflite.flatbuffer import ABSENT
 from flow2onnx.readers.tflite.layers import window
@@ -66,15 +67,8 @@ def _flex_node(op: Operation) -> tuple[str, dict[str, Any]]:
 
     fields = flexbuffers.GetRoot(op.custom_options).AsVector
     node = parse_binary("NodeDef", bytes(fields[1].AsStringBytes), f"the op {op.name}")
-    signature = signature_of(node.op)
-    types = signature.attributes if signature else {}
-    attrs = {
-        entry.key: decode_attribute(entry.value, types.get(entry.key, ""))
-        for entry in node.attr
-        if not entry.key.startswith("_")
-    }
-    values = [item for value in attrs.values() for item in (value if isinstance(value, list) else [value])]
-    if any(isinstance(value, FunctionRef) for value in values):
+    attrs = decode_attributes(node)
+    if any(called_functions([SourceNode(node.name, node.op, attrs=attrs)])):
         raise UnsupportedError("it calls a function that the file lacks; convert the model it came from")
     return node.op, attrs
 

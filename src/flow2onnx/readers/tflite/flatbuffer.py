@@ -13,7 +13,7 @@ import numpy as np
 
 from flow2onnx.errors import ModelError, UnsupportedError, UsageError
 from flow2onnx.files import damaged, map_file
-from flow2onnx.readers.graphdef.values import decode_text
+from flow2onnx.readers.protobuf.values import decode_text
 from flow2onnx.readers.tflite.tensors import Tensor
 
 ABSENT = -1  # in place of an optional tensor
@@ -50,7 +50,7 @@ class File:
 
 
 @contextmanager
-def blaming_damage(path: Path) -> Iterator[None]:
+def reported_as_damage(path: Path) -> Iterator[None]:
     """A flatbuffer has no checksum, so damage shows as an offset, an index or a size that does not fit."""
     try:
         yield

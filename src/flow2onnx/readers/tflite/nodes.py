@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flow2onnx.readers.signatures import Argument, signature_of
-from flow2onnx.readers.source import Ref, SourceNode
+from flow2onnx.readers.source import DType, Ref, SourceNode
 
 _NOT_IN_A_NODES_NAME = re.compile(r"^[_/-]|[^\w./-]", re.ASCII)  # TensorFlow may have to run the graph
 
@@ -16,7 +16,7 @@ _NOT_IN_A_NODES_NAME = re.compile(r"^[_/-]|[^\w./-]", re.ASCII)  # TensorFlow ma
 @dataclass(frozen=True, slots=True)
 class Operand:
     ref: Ref
-    dtype: np.dtype[Any]
+    dtype: DType
 
 
 class Nodes:
@@ -31,7 +31,7 @@ class Nodes:
         op: str,
         inputs: Sequence[Operand],
         attrs: Mapping[str, Any],
-        dtypes: Sequence[np.dtype[Any]],
+        dtypes: Sequence[DType],
         name: str = "",
     ) -> list[Operand]:
         """Add a node just as it is described."""
@@ -44,7 +44,7 @@ class Nodes:
     def const(self, array: np.ndarray, name: str = "") -> Operand:
         return self.node("Const", [], {"value": array, "dtype": array.dtype}, [array.dtype], name)[0]
 
-    def placeholder(self, dtype: np.dtype[Any], name: str) -> Operand:
+    def placeholder(self, dtype: DType, name: str) -> Operand:
         return self.node("Placeholder", [], {"dtype": dtype}, [dtype], name)[0]
 
     def array_of(self, operand: Operand) -> np.ndarray | None:

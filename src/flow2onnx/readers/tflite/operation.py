@@ -1,4 +1,4 @@
-"""One operator on its way to TensorFlow ops, and the table of the functions that take it there."""
+"""Lowering one operator to TensorFlow ops, and the table of the function that does it for each."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,8 +29,10 @@ _COPIED_INPUT = {"SPLIT": 1} | dict.fromkeys(
     "UNPACK".split(),
     0,
 )
-# These assume that their output has the grid of their input, and take no notice if it has another.
-_GRID_BLIND = frozenset("AVERAGE_POOL_2D MAXIMUM MAX_POOL_2D MINIMUM PACK PAD RESIZE_BILINEAR".split())
+# These assume that their output has the grid of their input, even where it has another.
+_IGNORE_OUTPUT_GRID = frozenset(
+    "AVERAGE_POOL_2D MAXIMUM MAX_POOL_2D MINIMUM PACK PAD RESIZE_BILINEAR".split()
+)
 # The results of these fit the grid that TensorFlow Lite prescribes for them.
 _NEVER_SATURATING = _COPIED_INPUT.keys() | set(
     "AVERAGE_POOL_2D L2_NORMALIZATION LOGISTIC MAX_POOL_2D PACK PAD RESIZE_BILINEAR SOFTMAX "
@@ -119,7 +121,7 @@ class Operation:
             elif self.activation == "TANH":
                 self.scope.write(index, self.add("Tanh", value))
             else:
-                value = self._relabelled(value) if self.name in _GRID_BLIND else value
+                value = self._relabelled(value) if self.name in _IGNORE_OUTPUT_GRID else value
                 saturates = self.name not in _NEVER_SATURATING
                 self.scope.write(index, value, _BOUNDS[self.activation], saturates=saturates)
 

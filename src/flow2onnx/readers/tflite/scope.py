@@ -7,12 +7,11 @@ Ops compute on real numbers, and their results are rounded to the tensor's grid 
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from flow2onnx.errors import ModelError, UnsupportedError
-from flow2onnx.readers.source import FunctionRef, SourceFunction
+from flow2onnx.readers.source import DType, FunctionRef, SourceFunction
 from flow2onnx.readers.tflite.flatbuffer import File
 from flow2onnx.readers.tflite.nodes import Nodes, Operand
 from flow2onnx.readers.tflite.tensors import Grid, as_unsigned
@@ -80,7 +79,7 @@ class Scope:
         """The form in which a tensor enters or leaves the model, a subgraph or a variable."""
         return self.real(index) if self.program.dequantize else self.stored(index)
 
-    def carried_dtype(self, index: int) -> np.dtype[Any]:
+    def carried_dtype(self, index: int) -> DType:
         tensor = self.tensors[index]
         return FLOAT32 if self.program.dequantize and tensor.grid else tensor.dtype
 

@@ -20,7 +20,7 @@ _SAME_NAME = """
     SQUEEZE SUB SUM TANH TILE TRANSPOSE UNIQUE UNPACK UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN
     UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_SUM WHERE ZEROS_LIKE
 """
-_TWINS = {name: name.title().replace("_", "") for name in _SAME_NAME.split()} | {
+_EQUIVALENTS = {name: name.title().replace("_", "") for name in _SAME_NAME.split()} | {
     "ADD": "AddV2",
     "BATCH_TO_SPACE_ND": "BatchToSpaceND",
     "FAKE_QUANT": "FakeQuantWithMinMaxArgs",
@@ -42,14 +42,16 @@ _TWINS = {name: name.title().replace("_", "") for name in _SAME_NAME.split()} | 
 # The inputs that TensorFlow wants at rank 0.
 _SCALARS: dict[str, Collection[int]] = {
     **dict.fromkeys(["ARG_MAX", "ARG_MIN", "CUMSUM", "EXPAND_DIMS", "MULTINOMIAL", "TOPK_V2"], (1,)),
-    **dict.fromkeys(["PADV2", "SPLIT_V", *(name for name in _TWINS if name.startswith("UNSORTED"))], (2,)),
+    **dict.fromkeys(
+        ["PADV2", "SPLIT_V", *(name for name in _EQUIVALENTS if name.startswith("UNSORTED"))], (2,)
+    ),
     "ONE_HOT": (1, 2, 3),
     "SPARSE_TO_DENSE": (3,),
     "SPLIT": (0,),
 }
 
 
-def _twin(tf_op: str, op: Operation) -> list[Operand]:
+def _equivalent(tf_op: str, op: Operation) -> list[Operand]:
     signature = signature_of(tf_op)
     assert signature is not None
     attrs: dict[str, Any] = {
@@ -64,9 +66,8 @@ def _twin(tf_op: str, op: Operation) -> list[Operand]:
     if signature.inputs[0].number_attr:
         return op.add_all(tf_op, op.operands, **attrs)
     scalars = _SCALARS.get(op.name, ())
-    return op.add_all(
-        tf_op, *(op.scalar(i) if i in scalars else op[i] for i in range(len(op.inputs))), **attrs
-    )
+    operands = [op.scalar(i) if i in scalars else op[i] for i in range(len(op.inputs))]
+    return op.add_all(tf_op, *operands, **attrs)
 
 
-BUILTINS.update({name: partial(_twin, tf_op) for name, tf_op in _TWINS.items()})
+BUILTINS.update({name: partial(_equivalent, tf_op) for name, tf_op in _EQUIVALENTS.items()})

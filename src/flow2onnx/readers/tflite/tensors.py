@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from flow2onnx.errors import ModelError, UnsupportedError
-from flow2onnx.readers.graphdef.values import MAX_FILLED_BYTES, read_only, stored_shape, string_array
-from flow2onnx.readers.source import RESOURCE, VARIANT
+from flow2onnx.readers.protobuf.values import MAX_FILLED_BYTES, read_only, stored_shape, string_array
+from flow2onnx.readers.source import RESOURCE, VARIANT, DType
 
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2}
-_DTYPES: dict[str, np.dtype[Any]] = {
+_DTYPES: dict[str, DType] = {
     **{
         name: np.dtype(name.lower())
         for name in "BOOL COMPLEX64 COMPLEX128 FLOAT16 FLOAT32 FLOAT64 INT8 INT16 INT32 INT64 UINT8 UINT16 "
@@ -78,7 +78,7 @@ class Tensor:
     data: np.ndarray | None
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> DType:
         if self.type not in _DTYPES:
             raise UnsupportedError(f"{self.name!r} has the type {self.type}: export the model with another")
         return _DTYPES[self.type]

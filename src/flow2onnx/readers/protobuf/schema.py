@@ -17,32 +17,8 @@ _PACKAGE = "flow2onnx.tensorflow"
 _BUILDING = threading.Lock()
 
 # The position of a name is its number. A reference to a variable of the type is that plus REFERENCE.
-DATA_TYPES = [
-    "INVALID",
-    "FLOAT",
-    "DOUBLE",
-    "INT32",
-    "UINT8",
-    "INT16",
-    "INT8",
-    "STRING",
-    "COMPLEX64",
-    "INT64",
-    "BOOL",
-    "QINT8",
-    "QUINT8",
-    "QINT32",
-    "BFLOAT16",
-    "QINT16",
-    "QUINT16",
-    "UINT16",
-    "COMPLEX128",
-    "HALF",
-    "RESOURCE",
-    "VARIANT",
-    "UINT32",
-    "UINT64",
-]
+DATA_TYPES = """INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL QINT8 QUINT8 QINT32
+    BFLOAT16 QINT16 QUINT16 UINT16 COMPLEX128 HALF RESOURCE VARIANT UINT32 UINT64""".split()
 REFERENCE = 100
 
 # Each field is `name:number:type`. `*T` is a list, `{T}` a map from strings, `|T` a member of the oneof.

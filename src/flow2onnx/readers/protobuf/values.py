@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from flow2onnx.errors import ModelError, UnsupportedError
-from flow2onnx.readers.graphdef.schema import DATA_TYPES, REFERENCE, Message
-from flow2onnx.readers.source import RESOURCE, VARIANT, FunctionRef, SourceShape
+from flow2onnx.readers.protobuf.schema import DATA_TYPES, REFERENCE, Message
+from flow2onnx.readers.source import RESOURCE, VARIANT, DType, FunctionRef, SourceShape
 
 MAX_RANK = 32
 # A few bytes can declare a constant of any size, because its last value repeats.
@@ -30,35 +30,33 @@ _FIELDS = {
 }
 
 
-def _make_dtype(name: str) -> np.dtype[Any]:
+def _make_dtype(name: str) -> DType:
     if name in ("RESOURCE", "VARIANT"):
         return RESOURCE if name == "RESOURCE" else VARIANT
-    if name.startswith("Q"):  # equal to its integer twin, but can be written back as what it was
-        twin: np.dtype[Any] = np.dtype(name[1:].lower(), metadata={"quantized": True})
-        return twin
-    plain: np.dtype[Any] = np.dtype(_PLAIN.get(name, name.lower()))
-    return plain
+    if name.startswith("Q"):  # equal to the plain integer type, but can be written back as what it was
+        return np.dtype(name[1:].lower(), metadata={"quantized": True})
+    return np.dtype(_PLAIN.get(name, name.lower()))
 
 
 _BFLOAT16 = DATA_TYPES.index("BFLOAT16")
 _DTYPES = {n: _make_dtype(name) for n, name in enumerate(DATA_TYPES) if n not in (0, _BFLOAT16)}
 
 
-def decode_dtype(number: int) -> np.dtype[Any]:
+def decode_dtype(number: int) -> DType:
     base = number - REFERENCE if number > REFERENCE else number
     if base in _DTYPES:
         return _DTYPES[base]
     if base == _BFLOAT16:
         import ml_dtypes
 
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
         return bfloat16
     if base == 0:
         raise ModelError("a dtype is missing: the model is damaged, so export it again")
     raise UnsupportedError(f"TensorFlow's dtype number {number} is not supported: cast it to a wider one")
 
 
-def dtype_number(dtype: np.dtype[Any]) -> int:
+def dtype_number(dtype: DType) -> int:
     """The inverse of `decode_dtype`."""
     if dtype.name == "bfloat16":
         return _BFLOAT16
@@ -121,7 +119,7 @@ def decode_tensor(tensor: Message) -> np.ndarray:
     return np.broadcast_to(fill.reshape(()), shape)
 
 
-def _listed_values(tensor: Message, dtype: np.dtype[Any]) -> np.ndarray:
+def _listed_values(tensor: Message, dtype: DType) -> np.ndarray:
     field = _FIELDS.get(dtype.name, "int_val")
     listed = getattr(tensor, field)
     if dtype.hasobject:
@@ -174,8 +172,6 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "tensor": decode_tensor,
     "func": lambda function: FunctionRef(function.name),
 }
-
-
 _KINDS = {"int": "i", "string": "s", "float": "f", "bool": "b"}
 
 

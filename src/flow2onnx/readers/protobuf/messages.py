@@ -1,6 +1,6 @@
 """Parsing TensorFlow's protobuf messages, in binary or in text form."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
@@ -8,25 +8,24 @@ from google.protobuf.message import DecodeError
 
 from flow2onnx.errors import ModelError
 from flow2onnx.files import HDF5_MAGIC, HEAD_SIZE, ZIP_MAGIC, damaged, map_file
-from flow2onnx.readers.graphdef import schema
-from flow2onnx.readers.graphdef.schema import Message
+from flow2onnx.readers.protobuf import schema
+from flow2onnx.readers.protobuf.schema import Message
 
 _OTHER_FORMATS = {
     "SavedModel": re.compile(b"\x08\x01\x12"),
     "Keras file": re.compile(re.escape(HDF5_MAGIC) + b"|" + ZIP_MAGIC),
     "TensorFlow Lite model": re.compile(b"....TFL3", re.DOTALL),
 }
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-def text_encoding(data: bytes) -> str:
-    """The codec that the byte order mark names, as Windows editors write one."""
-    return "utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig"
+def text_of(data: bytes, errors: str = "strict") -> str:
+    """A text graph is decoded as JSON is, so it may have the byte order mark of a Windows editor."""
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def is_text(head: bytes) -> bool:
     """Whether a protobuf file is in text form. A binary one has lengths, which are control characters."""
-    return head.startswith(_UTF16_MARKS) or not any(byte < 9 or 13 < byte < 26 for byte in head)
+    return not re.search("[\0-\x08\x0e-\x19]", text_of(head, "replace"))
 
 
 def read_message(kind: str, source: Path | bytes) -> Message:
@@ -52,9 +51,7 @@ def _parse_text(kind: str, data: bytes | memoryview, label: Path | str) -> Messa
     from google.protobuf import text_format
 
     try:
-        return text_format.Parse(
-            str(data, text_encoding(bytes(data[:2]))), schema.new(kind), allow_unknown_field=True
-        )
+        return text_format.Parse(text_of(bytes(data)), schema.new(kind), allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError) as error:
         raise ModelError(
             f"{label} is not a valid text {kind} in UTF-8 ({str(error)[:200]}): mend it, or export it again"

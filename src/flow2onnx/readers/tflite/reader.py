@@ -9,18 +9,32 @@ from flow2onnx.readers.interface import listing, split_shape
 from flow2onnx.readers.reachability import pruned, reachable
 from flow2onnx.readers.source import Provenance, Ref, SourceInput, SourceModel, SourceNode, SourceShape
 from flow2onnx.readers.tflite.custom import DETECTION
-from flow2onnx.readers.tflite.flatbuffer import File
+from flow2onnx.readers.tflite.flatbuffer import read_file, reported_as_damage
 from flow2onnx.readers.tflite.interface import choose_signature, find_tensor, unused_name
 from flow2onnx.readers.tflite.nodes import Nodes
 from flow2onnx.readers.tflite.operation import lower_operators
 from flow2onnx.readers.tflite.scope import Program, Scope, Variable
 
 
-def source_model(
-    path: Path, file: File, inputs: Sequence[str], outputs: Sequence[str], dequantize: bool, key: str | None
+def read_tflite(
+    path: Path,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    dequantize: bool = False,
+    signature: str | None = None,
 ) -> SourceModel:
-    key, signature = choose_signature(file, key)
-    scope = Scope(Program(file, dequantize), signature.subgraph, Nodes())
+    """With `dequantize`, float16 weights and all quantized tensors, inputs and outputs too, are float32."""
+    with reported_as_damage(path):
+        return _source_model(
+            path, Program(read_file(path), dequantize), inputs or (), outputs or (), signature
+        )
+
+
+def _source_model(
+    path: Path, program: Program, inputs: Sequence[str], outputs: Sequence[str], key: str | None
+) -> SourceModel:
+    key, signature = choose_signature(program.file, key)
+    scope = Scope(program, signature.subgraph, Nodes())
     subgraph = scope.subgraph
     named: dict[int, tuple[str, SourceShape]] = {}
     for text in inputs:
@@ -53,11 +67,8 @@ def source_model(
         name = unused_name(variable.name, taken)
         state_names[name] = unused_name(f"{name}_next", taken)
         results[state_names[name]] = final
-        sources.append(
-            SourceInput(
-                name, variable.placeholder.ref, variable.placeholder.dtype, _shape_of(scope, variable)
-            )
-        )
+        first = variable.placeholder
+        sources.append(SourceInput(name, first.ref, first.dtype, _shape_of(scope, variable)))
 
     options = {
         "signature": key,
@@ -69,7 +80,7 @@ def source_model(
         "counted": _counted(scope, chosen),
         **_quantization(scope, plain_inputs | chosen),
     }
-    provenance, program = Provenance("tflite", path, options, [path]), scope.program
+    provenance = Provenance("tflite", path, options, [path])
     notes = list(_notes(options))
     nodes = scope.nodes.by_name
     return pruned(
@@ -140,12 +151,12 @@ def _quantization(scope: Scope, interface: Mapping[str, int]) -> dict[str, Any]:
     stated = [
         t for s in subgraphs for t in s.tensors if t.table.quantization and not t.table.quantization.details
     ]
-    kinds = {tensor.is_constant for tensor in stated if tensor.grid}
+    kinds = {"weights" if tensor.is_constant else "activations" for tensor in stated if tensor.grid}
     sources = {o.outputs[0]: o.inputs[0] for o in scope.subgraph.operators if o.name == "DEQUANTIZE"}
     grids = {name: scope.tensors[sources.get(index, index)].grid for name, index in interface.items()}
     return {
         "dequantize": scope.program.dequantize,
-        "quantized": "activations" if False in kinds else "weights" if kinds else None,
+        "quantized": "activations" if "activations" in kinds else next(iter(kinds), None),
         "steps": {
             name: (float(grid.scale), int(grid.zero_point))
             for name, grid in grids.items()
@@ -159,4 +170,4 @@ def _notes(options: Mapping[str, Any]) -> Iterable[str]:
         pairs = listing(f"{output} to {name}" for name, output in state.items())
         yield f"the model has state, which starts anew unless you feed it back: {pairs}"
     if options["dequantize"] and options["steps"]:
-        yield "quantized inputs and outputs are float32 now: (q - zero_point) * scale"
+        yield "quantized inputs and outputs are float32: (q - zero_point) * scale"

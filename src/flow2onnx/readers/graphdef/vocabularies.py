@@ -7,9 +7,9 @@ import numpy as np
 
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.files import path_inside, read_head
-from flow2onnx.readers.checkpoint.dataflow import CALLS, Scope
-from flow2onnx.readers.reachability import called_functions
-from flow2onnx.readers.source import SourceModel, SourceNode
+from flow2onnx.readers.calls import CALLS, Scope
+from flow2onnx.readers.reachability import reachable_functions
+from flow2onnx.readers.source import SourceModel
 
 _READERS = ("InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 
@@ -26,7 +26,10 @@ def confine_vocabularies(model: SourceModel) -> SourceModel:
     everything = [node for graph in (nodes, *bodies.values()) for node in graph.values()]
     if main_file is None or all(node.op not in _READERS for node in everything):
         return model  # a model in memory is the caller's own code, and may name any file
-    _refuse_readers_in_control_flow(model, everything)
+    # We follow a file's name through plain calls, but not into a branch or a loop.
+    for body in reachable_functions(model, (node for node in everything if node.op not in CALLS)).values():
+        if reader := next((node for node in body.nodes.values() if node.op in _READERS), None):
+            raise _computed_name(reader.name)
 
     functions = {name: replace(function, nodes=bodies[name]) for name, function in model.functions.items()}
     files = list(model.provenance.files)
@@ -49,20 +52,6 @@ def confine_vocabularies(model: SourceModel) -> SourceModel:
         files.append(path)
     provenance = replace(model.provenance, files=list(dict.fromkeys(files)))
     return replace(model, nodes=nodes, functions=functions, provenance=provenance)
-
-
-def _refuse_readers_in_control_flow(model: SourceModel, nodes: list[SourceNode]) -> None:
-    """We follow a file's name through plain calls, but not into a branch or a loop."""
-    pending = list(called_functions(node for node in nodes if node.op not in CALLS))
-    seen = set()
-    while pending:
-        name = pending.pop()
-        if name not in seen:
-            seen.add(name)
-            body = model.functions[name].nodes.values()
-            pending += called_functions(body)
-            if reader := next((node for node in body if node.op in _READERS), None):
-                raise _computed_name(reader.name)
 
 
 def _computed_name(node: str) -> UnsupportedError:

@@ -4,89 +4,52 @@ TensorFlow loads a model by running its restore op and then its initialization o
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from flow2onnx.errors import ModelError, UnsupportedError
-from flow2onnx.readers.checkpoint.bundle import Bundle
-from flow2onnx.readers.checkpoint.dataflow import Origin, Scope
-from flow2onnx.readers.checkpoint.vocabularies import confine_vocabularies
+from flow2onnx.readers.calls import Scope
 from flow2onnx.readers.graphdef.fused_ops import without_fused_ops
 from flow2onnx.readers.graphdef.nodes import Graph
+from flow2onnx.readers.graphdef.vocabularies import confine_vocabularies
 from flow2onnx.readers.reachability import pruned, reachable
-from flow2onnx.readers.source import Ref, SourceModel, SourceNode
+from flow2onnx.readers.source import Ref, SourceModel, SourceNode, constant_node
 
 VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 TABLE_IMPORTS = ("LookupTableImport", "LookupTableImportV2")
 _TABLE_FILLERS = ("InitializeTable", "InitializeTableFromTextFile", "LookupTableImport")
 _ASSIGNMENTS = ("AssignVariableOp", "Assign")
-_RESTORES = ("RestoreV2", "Restore", "RestoreSlice")
+RESTORES = ("RestoreV2", "Restore", "RestoreSlice")
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow's shared name for "not shared"
-
-
-def constant_node(name: str, value: np.ndarray) -> SourceNode:
-    return SourceNode(name, "Const", attrs={"dtype": value.dtype, "value": value})
 
 
 def is_table(node: SourceNode) -> bool:
     return "HashTable" in node.op
 
 
-def _identity(node: SourceNode) -> str:
+def resource_name(node: SourceNode) -> str:
     """What tells one resource from another: nodes that share a name stand for the same."""
     shared = node.attrs.get("shared_name")
     return shared if isinstance(shared, str) and shared not in ("", _ANONYMOUS) else node.name
 
 
-class Saver:
-    """What a graph's restore op assigns to each variable and table, read from the checkpoint on demand."""
-
-    def __init__(self, graph: Graph, restore_op: str, open_checkpoint: Callable[[], Bundle]) -> None:
-        self._graph = graph
-        self._restore_op = restore_op
-        self._open_checkpoint = open_checkpoint
-
-    @cached_property
-    def checkpoint(self) -> Bundle:
-        return self._open_checkpoint()
+class SavedValues(Protocol):
+    """Where the values of a graph's variables and tables come from."""
 
     @property
-    def files(self) -> Sequence[Path]:
-        return self.checkpoint.files if "checkpoint" in vars(self) else ()
-
-    @cached_property
-    def _assignments(self) -> dict[str, tuple[Scope, SourceNode]]:
-        main = Scope(self._graph.nodes, self._graph.functions)
-        return _assignments_by_target(main, [self._restore_op] if self._restore_op else [])
+    def files(self) -> Sequence[Path]: ...
 
     def restored(self, resource: SourceNode) -> list[np.ndarray] | None:
         """The value of a variable, or the keys and values of a table. None if it is not restored."""
-        if _identity(resource) not in self._assignments:
-            return None
-        scope, node = self._assignments[_identity(resource)]
-        return [self._evaluate(scope.origin(node, index)) for index in range(1, max(len(node.inputs), 2))]
-
-    def _evaluate(self, origin: Origin) -> np.ndarray:
-        scope, node, output = origin
-        if node.op not in _RESTORES:
-            raise UnsupportedError(
-                f"the model restores a variable through the op {node.op}, which needs TensorFlow: "
-                "load the model there, and convert it with flow2onnx.convert.from_function"
-            )
-        specs = [scope.origin(node, index).constant for index in range(1, min(len(node.inputs), 3))]
-        texts = [str(spec.flat[output]) for spec in specs if spec is not None and output < spec.size]
-        if not texts or len(texts) != len(specs):
-            raise ModelError(f"node {node.name!r} does not say what it restores: the model is damaged")
-        return self.checkpoint.read(*texts)
 
 
-def _assignments_by_target(main: Scope, roots: Iterable[str]) -> dict[str, tuple[Scope, SourceNode]]:
+def assignments_by_target(main: Scope, roots: Iterable[str]) -> dict[str, tuple[Scope, SourceNode]]:
     return {
-        _identity(scope.origin(node, 0).node): (scope, node)
+        resource_name(scope.origin(node, 0).node): (scope, node)
         for scope, node in main.executed(roots)
         if node.op in _ASSIGNMENTS + TABLE_IMPORTS
     }
@@ -95,17 +58,17 @@ def _assignments_by_target(main: Scope, roots: Iterable[str]) -> dict[str, tuple
 def find_table_fillers(graph: Graph) -> list[str]:
     """The initializers of a graph that names none: the ops that fill a table other than from a checkpoint."""
     names = graph.with_op(*_TABLE_FILLERS, *(f"{op}V2" for op in _TABLE_FILLERS))
-    is_restore = lambda node: node.op in _RESTORES or node.op.startswith("Placeholder")
+    is_restore = lambda node: node.op in RESTORES or node.op.startswith("Placeholder")
     return [name for name in names if not any(map(is_restore, reachable(graph.nodes, [name]).values()))]
 
 
-def load_state(model: SourceModel, saver: Saver | None = None) -> SourceModel:
+def load_state(model: SourceModel, saver: SavedValues | None = None) -> SourceModel:
     """Prune `model`, give its variables their values, and keep the initializers of the tables it uses."""
     main = Scope(model.nodes, model.functions)
     steps = _steps(model.nodes, model.initializers)
     used = pruned(replace(model, initializers=()))
-    assigned = _assignments_by_target(main, steps)
-    if fillers := _fillers(used, main, steps):
+    assigned = assignments_by_target(main, steps)
+    if fillers := _table_initializers(used, main, steps):
         # What the initialization assigns becomes the variable's value, so nothing need wait for it.
         done = {node.name for scope, node in assigned.values() if scope is main and node.op in _ASSIGNMENTS}
         set_up = reachable(model.nodes, fillers).values()
@@ -116,9 +79,9 @@ def load_state(model: SourceModel, saver: Saver | None = None) -> SourceModel:
     values: dict[str, np.ndarray] = {}
     for node in used.nodes.values():
         if node.op in VARIABLES and "value" not in node.attrs:
-            if _identity(node) not in values:
-                values[_identity(node)] = _value_of(node, assigned, saver)
-            nodes[node.name] = replace(node, attrs={**node.attrs, "value": values[_identity(node)]})
+            if resource_name(node) not in values:
+                values[resource_name(node)] = _value_of(node, assigned, saver)
+            nodes[node.name] = replace(node, attrs={**node.attrs, "value": values[resource_name(node)]})
         elif is_table(node) and saver and (content := saver.restored(node)):
             importer = table_import(node.name, content)
             nodes |= {added.name: added for added in importer}
@@ -151,22 +114,19 @@ def _steps(nodes: Mapping[str, SourceNode], roots: Sequence[str]) -> list[str]:
     return [name for name in seen if graph[name].op != "NoOp"]
 
 
-def _fillers(used: SourceModel, main: Scope, steps: Sequence[str]) -> list[str]:
+def _table_initializers(used: SourceModel, main: Scope, steps: Sequence[str]) -> list[str]:
     graphs = [used.nodes, *(function.nodes for function in used.functions.values())]
-    tables = {_identity(node) for graph in graphs for node in graph.values() if is_table(node)}
-    return [
-        step
-        for step in steps
-        if tables and any(is_table(node) and _identity(node) in tables for _, node in main.executed([step]))
-    ]
+    tables = {resource_name(node) for graph in graphs for node in graph.values() if is_table(node)}
+    touched = {step: (resource_name(n) for _, n in main.executed([step]) if is_table(n)) for step in steps}
+    return [step for step in steps if tables and not tables.isdisjoint(touched[step])]
 
 
 def _value_of(
-    variable: SourceNode, assigned: Mapping[str, tuple[Scope, SourceNode]], saver: Saver | None
+    variable: SourceNode, assigned: Mapping[str, tuple[Scope, SourceNode]], saver: SavedValues | None
 ) -> np.ndarray:
     value = None
-    if _identity(variable) in assigned:
-        scope, assignment = assigned[_identity(variable)]
+    if resource_name(variable) in assigned:
+        scope, assignment = assigned[resource_name(variable)]
         value = scope.origin(assignment, 1).constant
         if value is None:
             raise UnsupportedError(

@@ -3,15 +3,22 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from flow2onnx.readers.checkpoint.dataflow import CALLS
-from flow2onnx.readers.checkpoint.state import VARIABLES, constant_node
-from flow2onnx.readers.source import RESOURCE, FunctionRef, Ref, SourceFunction, SourceModel, SourceNode
-
-DType = np.dtype[Any]
+from flow2onnx.readers.calls import CALLS
+from flow2onnx.readers.graphdef.state import VARIABLES
+from flow2onnx.readers.reachability import functions_in
+from flow2onnx.readers.source import (
+    RESOURCE,
+    DType,
+    FunctionRef,
+    Ref,
+    SourceFunction,
+    SourceModel,
+    SourceNode,
+    constant_node,
+)
 
 # For each op with functions: its inputs that are no arguments, and the attributes with their dtypes.
 _CALLERS = {
@@ -19,12 +26,12 @@ _CALLERS = {
     **dict.fromkeys(("If", "StatelessIf", "Case", "StatelessCase"), (1, "Tin", "Tout")),
     **dict.fromkeys(("While", "StatelessWhile"), (0, "T", "T")),
 }
-_CARRIERS = {"Identity": 1, "Enter": 1, "Switch": 2}  # how many outputs pass the first input on
+_PASS_THROUGH = {"Identity": 1, "Enter": 1, "Switch": 2}  # how many outputs pass the first input on
 _WRITERS = ("Assign", "Scatter", "Apply", "SparseApply", "Ref", "CountUpTo", "IsVariableInitialized")
 
 
 class _NotOnlyRead(Exception):
-    """A variable is used by an op that has no twin for constants."""
+    """A variable is used by an op that has no equivalent for constants."""
 
 
 def frozen(model: SourceModel) -> SourceModel:
@@ -53,12 +60,8 @@ def _assigned(variable: SourceNode) -> list[SourceNode]:
     if variable.op != "VarHandleOp":
         return [value, storage, SourceNode(variable.name, "Assign", inputs, {"T": attrs["dtype"]})]
     assign = SourceNode(f"{variable.name}/fill", "AssignVariableOp", inputs, {"dtype": attrs["dtype"]})
-    return [
-        value,
-        storage,
-        assign,
-        SourceNode(variable.name, "Identity", inputs[:1], {"T": RESOURCE}, [assign.name]),
-    ]
+    handle = SourceNode(variable.name, "Identity", inputs[:1], {"T": RESOURCE}, [assign.name])
+    return [value, storage, assign, handle]
 
 
 class _Freezer:
@@ -95,10 +98,9 @@ class _Freezer:
         dtype = dtypes[0]
         if dtype is None:
             raise _NotOnlyRead
-        if node.op in _CARRIERS:
-            return [replace(node, attrs={**node.attrs, "T": dtype})], dict.fromkeys(
-                range(_CARRIERS[node.op]), dtype
-            )
+        if node.op in _PASS_THROUGH:
+            outputs = dict.fromkeys(range(_PASS_THROUGH[node.op]), dtype)
+            return [replace(node, attrs={**node.attrs, "T": dtype})], outputs
         return _reading_a_constant(node, dtype), {}
 
     def _rewrite_caller(
@@ -111,12 +113,7 @@ class _Freezer:
         attrs = dict(node.attrs)
         results = parameters
         for key, value in node.attrs.items():
-            callees = [
-                item
-                for item in (value if isinstance(value, list) else [value])
-                if isinstance(item, FunctionRef)
-            ]
-            copies = [FunctionRef(self._specialize(callee.name, parameters)) for callee in callees]
+            copies = [FunctionRef(self._specialize(name, parameters)) for name in functions_in(value)]
             if copies:
                 attrs[key] = copies if isinstance(value, list) else copies[0]
                 if inputs_attr != outputs_attr:
@@ -160,6 +157,6 @@ def _reading_a_constant(node: SourceNode, dtype: DType) -> list[SourceNode]:
             inputs = [*node.inputs, Ref(axis.name)]
             return [
                 axis,
-                replace(node, op="GatherV2", inputs=inputs, attrs={**types, "batch_dims": batch_dims}),
+                replace(node, op="GatherV2", inputs=inputs, attrs=types | {"batch_dims": batch_dims}),
             ]
     raise _NotOnlyRead

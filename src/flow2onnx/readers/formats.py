@@ -1,0 +1,104 @@
+"""The table of formats, and telling them apart. A new format is a reader and one entry here."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+from flow2onnx.errors import ModelError
+from flow2onnx.files import HDF5_MAGIC, SAVED_MODEL_FILES, ZIP_MAGIC, damaged, read_head
+from flow2onnx.readers.checkpoint.leveldb import is_table_file
+from flow2onnx.readers.interface import listing
+from flow2onnx.readers.protobuf.messages import is_text, text_of
+from flow2onnx.readers.source import SourceModel
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    reader: str  # a function of readers/<name>/reader.py, which is imported on use
+    recognizes: Callable[[Path, bytes], bool]  # given the file's first bytes, which a folder has none of
+    suffixes: Sequence[str] = ()  # decide only if no format recognizes the content
+    options: Sequence[str] = ()  # the fields of `Source` that the reader takes besides inputs and outputs
+    runs_tensorflow: bool = False
+
+    def read(self, path: Path, **options: object) -> SourceModel:
+        module = import_module(f"flow2onnx.readers.{self.name}.reader")
+        model: SourceModel = getattr(module, self.reader)(path, **options)
+        return model
+
+
+def _is_saved_model(path: Path, head: bytes) -> bool:
+    if path.name in SAVED_MODEL_FILES:
+        return not _is_graph_def(path, head)
+    return any(os.path.lexists(path / name) for name in SAVED_MODEL_FILES)
+
+
+def _is_tflite(path: Path, head: bytes) -> bool:
+    return head[4:8] == b"TFL3"
+
+
+def _is_tfjs(path: Path, head: bytes) -> bool:
+    is_json = is_text(head) and text_of(head, "replace").lstrip().startswith("{")
+    return is_json or os.path.lexists(path / "model.json")
+
+
+def _is_keras(path: Path, head: bytes) -> bool:
+    is_unzipped = all(os.path.lexists(path / name) for name in ("config.json", "model.weights.h5"))
+    return is_unzipped or head.startswith((HDF5_MAGIC, ZIP_MAGIC))
+
+
+def _is_checkpoint(path: Path, head: bytes) -> bool:
+    if os.path.isdir(path):
+        return any(path.glob("*.meta"))
+    return os.path.exists(f"{path}.meta") and is_table_file(path)
+
+
+def _is_graph_def(path: Path, head: bytes) -> bool:
+    """A GraphDef starts with a node, and a node with its name."""
+    if is_text(head):
+        return text_of(head, "replace").lstrip().startswith("node")
+    return head[0] == 0x0A and b"\x0a" in head[2:7]
+
+
+_TABLE = (
+    Format(
+        "saved_model", "read_saved_model", _is_saved_model, (), ("tags", "signature", "concrete_function")
+    ),
+    Format("tflite", "read_tflite", _is_tflite, (".tflite", ".lite"), ("signature", "dequantize")),
+    Format("tfjs", "read_tfjs", _is_tfjs, (".json",)),
+    Format("keras", "read_keras_file", _is_keras, (".keras", ".h5", ".hdf5"), runs_tensorflow=True),
+    Format("checkpoint", "read_checkpoint", _is_checkpoint),
+    Format("graphdef", "read_graph_def", _is_graph_def, (".pb", ".pbtxt", ".graphdef", ".prototxt")),
+)
+FORMATS = {format.name: format for format in _TABLE}
+
+
+def detect_format(path: Path) -> str:
+    """The name of the format, from the content where that tells. Its reader takes `path` as it is."""
+    head = b""
+    if not os.path.isdir(path):
+        # A checkpoint goes by the names of its files, as their common prefix is no file at all.
+        if re.search(r"\.(meta$|index$|data-0)", path.name) or os.path.exists(f"{path}.index"):
+            return "checkpoint"
+        if not (head := read_head(path, "the model")):
+            raise damaged(path, "it is empty")
+    for format in _TABLE:
+        if format.recognizes(path, head):
+            return format.name
+    by_suffix = {suffix: format.name for format in _TABLE for suffix in format.suffixes}
+    if os.path.isdir(path):
+        files = [file for file in sorted(path.glob("*")) if file.suffix in by_suffix]
+        models = [*files, *(file.parent for file in sorted(path.glob("*/saved_model.pb")))]
+        way_out = f"name one of {listing(models)}" if models else "name a model's file or folder"
+        raise ModelError(f"the folder {path} is no model: {way_out}")
+    if head.startswith(b"\x1f\x8b"):
+        raise ModelError(f"{path} is a compressed archive: unpack it, and name the model inside")
+    if path.suffix.lower() == ".onnx":
+        raise ModelError(f"{path} is an ONNX model already: to optimize it, run python -m flow2onnx.optimize")
+    if path.suffix.lower() not in by_suffix:
+        flags = listing(f"--{name.replace('_', '-')}" for name in FORMATS)
+        raise ModelError(f"{path} is in none of TensorFlow's formats: if it is, pass one of {flags}")
+    return by_suffix[path.suffix.lower()]

@@ -1,0 +1,1 @@
+"""TensorFlow's protobuf messages, read without TensorFlow. Of `readers`, it imports only `source`."""

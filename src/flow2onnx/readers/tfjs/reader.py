@@ -1,0 +1,27 @@
+"""Reading a model.json, which holds a graph model or a layers model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from flow2onnx.errors import ModelError
+from flow2onnx.files import read_json
+from flow2onnx.readers.interface import narrowed
+from flow2onnx.readers.source import SourceModel
+from flow2onnx.readers.tfjs.graph_model import read_graph_model
+from flow2onnx.readers.tfjs.layers_model import read_layers_model
+from flow2onnx.readers.tfjs.weights import read_weights
+
+
+def read_tfjs(
+    path: Path, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None
+) -> SourceModel:
+    """Read a model, given its JSON file or the folder that holds its model.json."""
+    path = path / "model.json" if path.is_dir() else path
+    content = read_json(path)
+    topology = content.get("modelTopology")
+    if not isinstance(topology, dict):
+        raise ModelError(f"{path} has no modelTopology, so it is no TensorFlow.js model: name its model.json")
+    weights = read_weights(path, content.get("weightsManifest") or [])
+    if "node" in topology:
+        return read_graph_model(path, content, weights, inputs, outputs)
+    return narrowed(read_layers_model(path, topology, weights), inputs, outputs)
