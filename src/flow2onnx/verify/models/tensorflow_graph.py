@@ -4,15 +4,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from flow2onnx.errors import Flow2OnnxError
-from flow2onnx.readers.checkpoint.dataflow import Scope
-from flow2onnx.readers.graphdef import schema
+from flow2onnx.readers.calls import Scope
 from flow2onnx.readers.graphdef.export import to_graph_def
-from flow2onnx.readers.graphdef.messages import parse_binary, read_message
-from flow2onnx.readers.graphdef.nodes import Graph, parse_ref
-from flow2onnx.readers.graphdef.schema import Message
-from flow2onnx.readers.graphdef.values import dtype_number
+from flow2onnx.readers.graphdef.nodes import Graph
+from flow2onnx.readers.protobuf import schema
+from flow2onnx.readers.protobuf.messages import parse_binary, read_message
+from flow2onnx.readers.protobuf.schema import Message
+from flow2onnx.readers.protobuf.values import dtype_number
 from flow2onnx.readers.saved_model.reader import choose_meta_graph, initializers_of, place_assets
-from flow2onnx.readers.source import SourceModel, SourceNode
+from flow2onnx.readers.source import SourceModel, SourceNode, parse_ref
 from flow2onnx.verify.models.safety import refuse_unsafe
 from flow2onnx.verify.runners.tensorflow import Program
 
