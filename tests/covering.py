@@ -10,6 +10,8 @@ import functools
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
+
 from flow2onnx.translate import translator
 
 
@@ -28,16 +30,26 @@ def handled_ops():
 
 
 def covers(*ops):
-    """Marks a test as the one that holds `ops` against their own runtime. It fails if it converts none."""
+    """Marks a test as the one that holds `ops` against their own runtime. Each run must convert them all."""
+    return _checked(ops, lambda _: ops)
 
+
+def covers_each(parameter, ops_by_value):
+    """Parametrizes a test over the keys. Each run must convert the ops of its key, separated by spaces."""
+    mark = _checked(" ".join(ops_by_value.values()).split(), lambda run: ops_by_value[run[parameter]].split())
+    return lambda test: pytest.mark.parametrize(parameter, list(ops_by_value))(mark(test))
+
+
+def _checked(all_ops, ops_of_run):
     def mark(test):
         @functools.wraps(test)
-        def checked(*arguments, **keywords):
+        def checked(**arguments):
             with handled_ops() as handled:
-                test(*arguments, **keywords)
-            assert handled & set(ops), f"this test converts none of {ops}"
+                test(**arguments)
+            missing = set(ops_of_run(arguments)) - handled
+            assert not missing, f"this test does not convert {sorted(missing)}"
 
-        checked.covered_ops = ops
+        checked.covered_ops = all_ops
         return checked
 
     return mark

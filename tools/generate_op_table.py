@@ -29,11 +29,26 @@ DIFFERENCES = """
 |---|---|
 | A reshape with two dynamic dims, such as `[batch, height, width, 8]` to `[batch, height*width, 8]` | It gets the constant target `[0, -1, 8]`, which accelerators need. ONNX cannot infer a -1 beside a 0, so onnxruntime raises an error if `batch` is 0. Sizes that depend on data, such as a count of detections, are never treated so unless the source has the -1. |
 | A reshape whose target has a -1 and a size that turns out to be 0 | The empty result may have other dims than TensorFlow's. |
-| A reduction right behind a convolution or a product | It is one node, with no guard: a mean over an input's dim of size 0 is 0, and a maximum may overlook a NaN that fills only part of its row. |
+| A NaN in a max pool's window, or among what is sorted | Which element wins is the runtime's choice, in TensorFlow too. |
 | A convolution whose counts of channels are unknown | It is taken to have one group. With more, onnxruntime raises an error. |
 | The lowest int32 or int64 divided by -1 | The quotient overflows, which ends onnxruntime's process on x86. |
 | float16 | onnxruntime's CPU provider computes in float32, and may skip a rounding between two ops. |
 | Random ops; the signs of singular vectors and eigenvectors; float64 that is computed in float32 | The summary says so. |
+
+## NaN and empty tensors
+
+An op's result never depends on the ops around it. As in TensorFlow, a NaN spreads through `Max`, `Min` and
+their segment forms, `ArgMax` and `ArgMin` pass over it, and the mean of no elements is NaN. ONNX leaves these
+cases open, so each has a guard. A guard is left out only where it can change nothing: on values that come from
+integers, and for a mean over a static size or over pixels that passed a convolution.
+
+| Op | Guard | Input | Without | With |
+|---|---|---|---|---|
+| `Max` over the pixels | `Clip`, `ReduceSum`, `Sub` | 1 x 256 x 56 x 56 | 0.10 ms | 0.34 ms |
+| `Max` over the channels | the same | 1 x 256 x 56 x 56 | 0.7 ms | 1.7 ms |
+| `ArgMax` over the channels | `IsNaN`, `Where` | 1 x 21 x 256 x 256 | 4.0 ms | 7.8 ms |
+
+Times are the least CPU time of 20 runs of the op alone, in onnxruntime 1.32 on one thread of a shared x86 machine.
 """  # noqa: E501
 
 

@@ -191,7 +191,11 @@ def draw_program(seed: int, families: Sequence[Sequence[Recipe]]) -> Program:
     shapes = {
         name: [d if is_known(name, i) else None for i, d in enumerate(x.shape)] for name, x in g.feed.items()
     }
-    options = {"channels_first": True} if g.chance(0.25) else {"max_rank": 4} if g.chance(0.1) else {}
+    options = {}
+    if g.chance(0.25):
+        options["channels_first"] = True
+    elif g.chance(0.1):
+        options["max_rank"] = 4
     program = pruned(Program(shapes, [g.feed], g.steps, outputs, g.choice(OPSETS), options))
     return _with_second_feed(g, program)
 

@@ -61,7 +61,7 @@ def slice_axes(node: Node) -> list[int] | None:
     *op_kinds.UNARY, *op_kinds.SOFTMAXES, *op_kinds.QUANTIZERS, "CastLike", "CumProd", "CumSum", "Dropout",
     "EyeLike", "GroupNormalization", "InstanceNormalization", "LabelEncoder", "LpNormalization", "LRN",
     "RandomNormalLike", "RandomUniformLike", "ReverseSequence", "RMSNormalization", "ScatterElements",
-    "RegexFullMatch", "ScatterND", "Trilu",
+    "RegexFullMatch", "ScatterND", "Trilu", "BitCast",
 )  # fmt: skip
 def _same(node: Node, index: int) -> PartialShape:
     return node[0].known_shape
@@ -116,9 +116,8 @@ def _reshape(node: Node, index: int) -> PartialShape:
         return None
     if copies:
         # A computed size that turns out to be 0 copies another dim, but then the tensor is empty.
-        target = [
-            (source[i] if source and i < len(source) else None) if d == 0 else d for i, d in enumerate(target)
-        ]
+        copied = dict(enumerate(source or ()))
+        target = [copied.get(i) if dim == 0 else dim for i, dim in enumerate(target)]
     known = [dim for dim in target if dim is not None]
     if source is not None and len(known) == len(target):
         return infer_reshape(source, known)
@@ -203,7 +202,9 @@ def _slice_length(size: Dim, start: Dim, end: Dim, step: int) -> Dim | None:
             return size
         if bound == 0 or high <= -FAR:
             return 0
-        return dims.minimum(bound, size) if low >= 0 else dims.maximum(size + bound, 0) if high < 0 else None
+        if low >= 0:
+            return dims.minimum(bound, size)
+        return dims.maximum(size + bound, 0) if high < 0 else None
 
     first, last = position(start), position(end)
     if first is None or last is None:
@@ -297,24 +298,24 @@ def _top_k(node: Node, index: int) -> PartialShape:
     return result
 
 
-@shape_rule("BitCast")
-def _bit_cast(node: Node, index: int) -> PartialShape:
-    return node[0].known_shape
-
-
 @shape_rule("Det")
 def _determinant(node: Node, index: int) -> PartialShape:
     return node[0].shape[:-2]
 
 
+def fourier_axis(node: Node) -> int | None:
+    if given := node.optional(2):
+        return given.item() if given.is_const else None
+    return int(node.attrs.get("axis", 1 if node[0].builder.opset < 20 else -2))
+
+
 @shape_rule("DFT")
 def _fourier(node: Node, index: int) -> PartialShape:
     result: list[Dim | None] = [*node[0].shape[:-1], 2]
-    length, given = node.optional(1), node.optional(2)
+    length, axis = node.optional(1), fourier_axis(node)
     is_one_sided = node.attrs.get("onesided")
-    if (given and not given.is_const) or (is_one_sided and node.attrs.get("inverse")):
+    if axis is None or (is_one_sided and node.attrs.get("inverse")):
         return [None] * len(result)
-    axis = given.item() if given else node.attrs.get("axis", 1 if node[0].builder.opset < 20 else -2)
     size = (elements(length) or [None])[0] if length else result[axis]
     result[axis] = size // 2 + 1 if size is not None and is_one_sided else size
     return result

@@ -79,7 +79,9 @@ def _blocks(node: Node, index: int) -> PartialShape:
     margins = elements(node[2]) or [None] * (2 * len(block))
     known = [size for size in block if size is not None]
     count, is_split = dims.product(known), node.op == "SpaceToBatch"
-    batch = None if len(known) < len(block) else shape[0] * count if is_split else shape[0] // count
+    batch = None
+    if len(known) == len(block):
+        batch = shape[0] * count if is_split else shape[0] // count
     first = len(shape) - len(block)
     result: list[Dim | None] = [batch, *shape[1:first]]
     for size, step, before, after in zip(shape[first:], block, margins[::2], margins[1::2]):

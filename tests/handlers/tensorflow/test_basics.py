@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from covering import covers
+from covering import covers_each
 from flow2onnx.errors import UsageError
 from flow2onnx.readers.checkpoint.reader import read_checkpoint
 from flow2onnx.readers.graphdef.reader import read_graph_def
@@ -29,8 +29,7 @@ ROWS = [
 test_rows = table(ROWS)
 
 
-@pytest.mark.parametrize("op", ["Variable", "VariableV2"])
-@covers("Variable", "VariableV2")
+@covers_each("op", {"Variable": "Variable", "VariableV2": "VariableV2"})
 def test_a_variable_of_tensorflow_1_is_its_saved_value(op, tmp_path, opset):
     with tf.Graph().as_default(), v1.Session() as session:
         variable = getattr(raw, op)(shape=[3], dtype=tf.float32, name="scale")

@@ -9,9 +9,8 @@ from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, STRING, UNKNOWN, DType, is_float
 from flow2onnx.rewrite import ANY_OP, Rules
 from flow2onnx.targets.onnxruntime.kernels import can_run
-from flow2onnx.targets.onnxruntime.random_kernels import draw_without_random_kernels
 
-work_around_missing_kernels = Rules(draw_without_random_kernels)
+missing_kernels = Rules()
 
 _CANDIDATES = [np.dtype(name) for name in ("uint8", "int32", "int64", "float32", "float64")]
 # These only move elements, so an integer may travel as another of at least its width, whatever the sign.
@@ -25,7 +24,7 @@ _SELECTING = _MOVING | frozenset(
 _INT64_MIN = -(2**63)
 
 
-@work_around_missing_kernels.rule("Max", "Min")
+@missing_kernels.rule("Max", "Min")
 def _integer_extreme(b: Builder, node: Node) -> Value | None:
     if node[0].dtype.kind not in "iu" or b.opset >= 12:
         return None
@@ -35,7 +34,7 @@ def _integer_extreme(b: Builder, node: Node) -> Value | None:
     return result
 
 
-@work_around_missing_kernels.rule("Clip", "Relu")
+@missing_kernels.rule("Clip", "Relu")
 def _bounds(b: Builder, node: Node) -> Value | None:
     x = node[0]
     if b.supports(node.op, x.dtype) or x.dtype.itemsize < 4:
@@ -47,12 +46,12 @@ def _bounds(b: Builder, node: Node) -> Value | None:
     return x
 
 
-@work_around_missing_kernels.rule("NonZero")
+@missing_kernels.rule("NonZero")
 def _non_zero(b: Builder, node: Node) -> Value | None:
     return None if b.supports(node.op, node[0].dtype) else b.op(node.op, b.cast(node[0], BOOL))
 
 
-@work_around_missing_kernels.rule("ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK")
+@missing_kernels.rule("ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK")
 def _unsigned_order(b: Builder, node: Node) -> list[Value] | None:
     """Flipping the top bit turns the order of uint64 into that of int64."""
     if node[0].dtype != np.uint64:
@@ -62,7 +61,7 @@ def _unsigned_order(b: Builder, node: Node) -> list[Value] | None:
     return [first if node.op.startswith("Arg") else b.cast(first + _INT64_MIN, np.uint64), *rest]
 
 
-@work_around_missing_kernels.rule("Equal")
+@missing_kernels.rule("Equal")
 def _equal_strings(b: Builder, node: Node) -> Value | None:
     """Unique numbers the strings of both sides."""
     if node[0].dtype != STRING or b.supports(node.op, STRING):
@@ -73,7 +72,7 @@ def _equal_strings(b: Builder, node: Node) -> Value | None:
     return b.op("Equal", *(b.reshape(side, b.shape(x)) for side, x in zip(sides, node.operands)))
 
 
-@work_around_missing_kernels.rule("Gather")
+@missing_kernels.rule("Gather")
 def _gather_strings(b: Builder, node: Node) -> Value | None:
     """onnxruntime copies only the first string of each slice."""
     x, axis = node[0], node.attrs["axis"]
@@ -83,13 +82,35 @@ def _gather_strings(b: Builder, node: Node) -> Value | None:
     return b.gather(b.reshape(x, [-1]), b.gather(places, node[1], axis), -1)
 
 
-@work_around_missing_kernels.rule("Size")
+@missing_kernels.rule("Pad")
+def _pad_strings(b: Builder, node: Node) -> Value | None:
+    """Pad(x)  ->  Gather(x and the fill, Pad(the positions of x, -1))"""
+    x = node[0]
+    if x.dtype != STRING:
+        return None
+    choices = b.concat([b.reshape(part, [-1]) for part in (x, node.optional(2) or b.const(""))], 0)
+    positions = b.reshape(b.range(b.op("Size", x)), b.shape(x))
+    return b.gather(choices, b.op("Pad", positions, node[1], -1, *node.inputs[3:], **node.attrs))
+
+
+@missing_kernels.rule("LRN")
+def _response_norm(b: Builder, node: Node) -> Value | None:
+    """LRN(x)  ->  its formula, where alpha or beta is not positive, which the kernel refuses"""
+    x, size, alpha, beta = node[0], *(node.attrs[name] for name in ("size", "alpha", "beta"))
+    if alpha > 0 and beta > 0:
+        return None
+    squares = b.pad(b.channels_last(x * x), [0, 0, 0, (size - 1) // 2], [0, 0, 0, size // 2])
+    means = b.channels_first(b.op("AveragePool", squares, kernel_shape=[1, size], strides=[1, 1]))
+    return x * b.op("Pow", means * alpha + node.attrs["bias"], b.const(-beta, x.dtype))
+
+
+@missing_kernels.rule("Size")
 def _size(b: Builder, node: Node) -> Value | None:
     is_fine = node[0].dtype != np.float16 and b.supports(node.op, node[0].dtype)
     return None if is_fine else b.reduce("Prod", b.shape(node[0]))
 
 
-@work_around_missing_kernels.rule("ConstantOfShape")
+@missing_kernels.rule("ConstantOfShape")
 def _constant_of_shape(b: Builder, node: Node) -> Value | None:
     schema, dtype = b.schema(node.op), node.output.dtype
     if schema is None or can_run(schema, schema.output_type(0), dtype):
@@ -97,17 +118,18 @@ def _constant_of_shape(b: Builder, node: Node) -> Value | None:
     return b.expand(node.attrs["value"].reshape(()), node[0])
 
 
-@work_around_missing_kernels.rule("ScatterElements", "ScatterND")
+@missing_kernels.rule("ScatterElements", "ScatterND")
 def _combining_scatter(b: Builder, node: Node) -> Value | None:
-    """These have kernels for 16-bit floats, which fail at run time when they have to combine."""
+    """These have kernels for 16-bit floats and booleans, which fail at run time when they have to combine."""
     dtype = node[0].dtype
-    if node.attrs.get("reduction", "none") == "none" or not is_float(dtype) or dtype.itemsize > 2:
+    is_narrow = dtype == BOOL or (is_float(dtype) and dtype.itemsize == 2)
+    if node.attrs.get("reduction", "none") == "none" or not is_narrow:
         return None
     start, updates = b.cast(node[0], FLOAT32), b.cast(node[2], FLOAT32)
     return b.cast(b.op(node.op, start, node[1], updates, **node.attrs), dtype)
 
 
-@work_around_missing_kernels.rule("Cast")
+@missing_kernels.rule("Cast")
 def _cast(b: Builder, node: Node) -> None:
     schema = b.schema(node.op)
     for variable, value in (("T1", node[0]), ("T2", node.output)):
@@ -115,7 +137,7 @@ def _cast(b: Builder, node: Node) -> None:
             raise _refusal(b, node, variable, value.dtype)
 
 
-@work_around_missing_kernels.rule(ANY_OP)
+@missing_kernels.rule(ANY_OP)
 def _in_another_type(b: Builder, node: Node) -> list[Value] | None:
     schema = None if node.domain or node.subgraphs or node.op == "Cast" else b.schema(node.op)
     if schema is None:

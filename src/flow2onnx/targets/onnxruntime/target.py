@@ -5,9 +5,14 @@ from flow2onnx.errors import Flow2OnnxError
 from flow2onnx.ir import Model, Node
 from flow2onnx.ir.dtypes import Array
 from flow2onnx.onnx_file.encoder import encode
+from flow2onnx.rewrite import Rules
 from flow2onnx.targets.lower import lower
 from flow2onnx.targets.onnxruntime import kernels
-from flow2onnx.targets.onnxruntime.missing_kernels import work_around_missing_kernels
+from flow2onnx.targets.onnxruntime.float64_functions import float64_functions
+from flow2onnx.targets.onnxruntime.float_accuracy import accurate_floats
+from flow2onnx.targets.onnxruntime.integer_arithmetic import exact_integers
+from flow2onnx.targets.onnxruntime.missing_kernels import missing_kernels
+from flow2onnx.targets.onnxruntime.random_kernels import draw_without_random_kernels
 from flow2onnx.targets.onnxruntime.session import open_session
 from flow2onnx.targets.target import Target
 
@@ -33,7 +38,9 @@ def _evaluate(node: Node, opset: int) -> list[Array] | None:
 ONNXRUNTIME = Target(
     name="onnxruntime",
     kernel_tables=(kernels.supports,),
-    workarounds=work_around_missing_kernels,
+    workarounds=Rules(
+        exact_integers, accurate_floats, float64_functions, draw_without_random_kernels, missing_kernels
+    ),
     runner="flow2onnx.verify.runners.onnxruntime",
     evaluate=_evaluate,
 )

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 from keras.src.backend.tensorflow import rnn
 
-from covering import covers
+from covering import covers, covers_each
 from graphs import assert_same, checked_session, op_counts
 from oracle import Fixed, Row, convert, noise, table
 
@@ -101,8 +101,7 @@ def test_what_keras_exports_on_a_gpu(kind, is_masked, opset, monkeypatch):
     assert counts[kind] == 1
 
 
-@pytest.mark.parametrize("op", ["CudnnRNN", "CudnnRNNV2"])
-@covers("CudnnRNN", "CudnnRNNV2", "CudnnRNNCanonicalToParams", "CudnnRNNCanonicalToParamsV2")
+@covers_each("op", {f"CudnnRNN{v}": f"CudnnRNN{v} CudnnRNNCanonicalToParams{v}" for v in ("", "V2")})
 def test_two_bidirectional_layers(op, opset):
     options = [{"size": size, "go_backwards": back} for size in (3, 8) for back in (False, True)]
     layers = [

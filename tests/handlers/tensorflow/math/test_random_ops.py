@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from covering import covers
+from covering import covers, covers_each
 from flow2onnx.targets import ONNXRUNTIME
 from flow2onnx.translate.translator import translate
 from graphs import checked_session
@@ -83,11 +83,18 @@ DISTRIBUTIONS = {
     "integers": lambda shape: random.uniform(shape, -2, 5, tf.int32),
     "wide_integers": lambda shape: random.uniform(shape, -(2**40), 2**60, tf.int64),
 }
+OPS = {
+    "integers": "RandomUniformInt",
+    "uniform_float16": "RandomUniform",
+    "normal": "RandomStandardNormal",
+    "truncated": "TruncatedNormal",
+    "uniform": "RandomUniform",
+    "wide_integers": "RandomUniformInt",
+}
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True])
-@pytest.mark.parametrize("name", DISTRIBUTIONS)
-@covers("RandomStandardNormal", "RandomUniform", "RandomUniformInt", "TruncatedNormal")
+@covers_each("name", {name: OPS[name] for name in DISTRIBUTIONS})
 def test_distribution(name, is_dynamic, opset):
     draw = DISTRIBUTIONS[name]
     run = sampler(lambda x: [draw(tf.shape(x)), draw(tf.shape(x))], noise(COUNT), opset, is_dynamic)
@@ -123,8 +130,7 @@ def test_categories(opset):
     np.testing.assert_allclose(shares, ODDS, rtol=0.15)
 
 
-@pytest.mark.parametrize("kind", ["keras", "generator"])
-@covers("RngReadAndSkip", "StatelessRandomNormalV2")
+@covers_each("kind", {"keras": "StatelessRandomNormalV2", "generator": "RngReadAndSkip"})
 def test_a_seed_that_advances_gives_new_numbers(kind, opset):
     if kind == "keras":
         seeds = keras.random.SeedGenerator(5)

@@ -43,10 +43,22 @@ ROWS = [
     Row("moments", lambda x: [tf.math.reduce_std(x, 1), tf.reduce_logsumexp(x, -1)], X),
     Row("count_nonzero", lambda x: tf.math.count_nonzero(x, 1), TIES, counts={"ReduceSum": 1}),
     Row(
-        "pooling_after_a_layer_is_one_node",
-        lambda x: [reduce(x @ noise(4, 5), 1) for reduce in (tf.reduce_max, tf.reduce_mean)],
+        "nan_behind_a_layer",
+        lambda x: [f(x + tf.ones_like(x) @ tf.eye(3), 1) for f in (tf.reduce_max, tf.reduce_min, tf.argmax)],
+        NANS,
+    ),
+    Row("nothing_behind_a_layer", lambda x: tf.reduce_mean(x @ noise(4, 5), 1), X, more=[[noise(2, 0, 4)]]),
+    Row(
+        "mean_behind_a_convolution_is_one_node",
+        lambda x: tf.reduce_mean(tf.nn.conv1d(x, noise(2, 4, 5), 1, "SAME"), 1),
         X,
-        counts={"Where": 0, "IsNaN": 0},
+        counts={"Where": 0},
+    ),
+    Row(
+        "integers_hold_no_nan",
+        lambda x: [f(tf.cast(x, tf.float32), 1) for f in (tf.reduce_max, tf.argmax)],
+        [[1, 3, 2]],
+        counts={"IsNaN": 0, "Clip": 0},
     ),
     Row(
         "no_rows_of_a_layer", lambda x: tf.reduce_mean(tf.boolean_mask(x @ noise(4, 5), x[:, 0, 0] > 9), 0), X

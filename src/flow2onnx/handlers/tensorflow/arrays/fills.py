@@ -62,7 +62,7 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
     start, limit, delta = (b.reshape(value, []) for value in (start, limit, delta))
     if not is_float(start.dtype):
         return b.op("Range", start, limit, delta)
-    # onnxruntime adds `delta` again and again, so its rounding errors pile up.
+    # ONNX's Range may add `delta` again and again, so that its rounding errors pile up.
     count = b.cast(b.op("Ceil", (limit - start) / delta), INT64)
     values = b.cast(b.range(count), start.dtype)
     values = values if delta.is_const and delta.item() == 1 else values * delta

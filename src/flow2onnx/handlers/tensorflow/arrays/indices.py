@@ -33,6 +33,13 @@ def is_at_least(scalar: Value, bound: int) -> bool:
     return dim is not None and dims.bounds(dim)[0] >= bound
 
 
+def is_count_to(b: Builder, indices: Value, limit: Value) -> bool:
+    """Whether `indices` is certainly 0, 1, ... below `limit`. Equal computations are one value."""
+    if indices.is_const:
+        return known(limit) == indices.array().size and indices.ints() == list(range(indices.array().size))
+    return indices is b.op("Range", 0, b.cast(limit, indices.dtype), 1)
+
+
 def as_index(b: Builder, indices: Value) -> Value:
     """In a type that Gather takes."""
     return indices if indices.dtype in (INT32, INT64) else b.cast(indices, INT64)
@@ -83,9 +90,7 @@ def ravel(b: Builder, coordinates: Value, shape: Value) -> Value:
     rank = rank if isinstance(rank, int) else fixed_length("the shape", shape)
     if rank == 1:
         return b.cast(b.squeeze(coordinates, [-1]), INT64)
-    return b.reduce(
-        "Sum", b.cast(coordinates, INT64) * row_major_strides(b, shape, rank), [coordinates.rank - 1]
-    )
+    return b.cast(coordinates, INT64) @ row_major_strides(b, shape, rank)
 
 
 def unravel(b: Builder, places: Value, shape: Value) -> Value:

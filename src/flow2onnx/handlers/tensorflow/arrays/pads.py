@@ -3,10 +3,10 @@
 from flow2onnx.builder import Builder
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.handlers.tensorflow.arrays.fills import is_zero
-from flow2onnx.handlers.tensorflow.arrays.indices import known, places_like, scalars
+from flow2onnx.handlers.tensorflow.arrays.fills import is_zero, zero_of
+from flow2onnx.handlers.tensorflow.arrays.indices import known, scalars
 from flow2onnx.ir import Value
-from flow2onnx.ir.dtypes import INT64, STRING
+from flow2onnx.ir.dtypes import INT64
 from flow2onnx.translate.registry import tf_op
 
 
@@ -14,10 +14,8 @@ from flow2onnx.translate.registry import tf_op
 def pad(b: Builder, x: Value, paddings: Value, fill: Value | None = None) -> Value:
     if x.known_shape == ():
         return x
-    if x.dtype == STRING:  # onnxruntime pads numbers only
-        choices = b.concat([b.reshape(x, [-1]), b.reshape(fill or b.const(""), [1])], 0)
-        return b.gather(choices, pad(b, places_like(b, x), paddings, b.const(-1)))
-    return b.op("Pad", x, _onnx_pads(b, x, paddings), None if fill and is_zero(fill) else fill)
+    fill = fill or zero_of(b, x.dtype)
+    return b.op("Pad", x, _onnx_pads(b, x, paddings), None if is_zero(fill) else fill)
 
 
 @tf_op("MirrorPad")
@@ -27,9 +25,9 @@ def mirror_pad(b: Builder, x: Value, paddings: Value, *, mode: str) -> Value:
     if mode not in ("REFLECT", "SYMMETRIC"):
         raise UnsupportedError(f"the mode {mode!r} is not supported")
     pads = _onnx_pads(b, x, paddings)
-    if x.dtype != STRING and mode == "REFLECT":
+    if mode == "REFLECT":
         return b.op("Pad", x, pads, mode="reflect")
-    if x.dtype != STRING and set(elements(pads) or [None]) <= {0, 1} and mode == "SYMMETRIC":
+    if set(elements(pads) or [None]) <= {0, 1} and mode == "SYMMETRIC":
         return b.op("Pad", x, pads, mode="edge")
     amounts, repeats_edge = scalars(b, pads, 2 * x.rank), int(mode == "SYMMETRIC")
     for axis, (before, after) in enumerate(zip(amounts, amounts[x.rank :])):

@@ -1,28 +1,23 @@
 """Reshape and Transpose, the ops that add or drop an axis, and the block ops."""
 
+from functools import partial
+
 from flow2onnx.builder import Builder
 from flow2onnx.builder.canonical_forms import normalize_axis
 from flow2onnx.builder.schemas import PRIVATE_DOMAIN
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.errors import UnsupportedError
+from flow2onnx.handlers.tensorflow.math.common import register_as_one_op
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import INT64
 from flow2onnx.translate.registry import tf_op
 
-
-@tf_op("Shape")
-def shape(b: Builder, x: Value) -> Value:
-    return b.shape(x)
+register_as_one_op({"Shape": "Shape", "Size": "Size"})
 
 
 @tf_op("ShapeN")
 def shape_n(b: Builder, xs: list[Value], *, out_type: type) -> list[Value]:
     return [b.cast(b.shape(x), out_type) for x in xs]
-
-
-@tf_op("Size")
-def size(b: Builder, x: Value) -> Value:
-    return b.op("Size", x)
 
 
 @tf_op("Rank")
@@ -59,27 +54,7 @@ def squeeze(b: Builder, x: Value, *, squeeze_dims: list[int]) -> Value:
     return b.op("Squeeze", x, axes=squeeze_dims or None)
 
 
-@tf_op("SpaceToBatchND")
-def space_to_batch_nd(b: Builder, x: Value, block: Value, pads: Value) -> Value:
-    return _block_op(b, "SpaceToBatch", x, block, pads)
-
-
-@tf_op("BatchToSpaceND")
-def batch_to_space_nd(b: Builder, x: Value, block: Value, crops: Value) -> Value:
-    return _block_op(b, "BatchToSpace", x, block, crops)
-
-
-@tf_op("SpaceToBatch")
-def space_to_batch(b: Builder, x: Value, pads: Value, *, block_size: int) -> Value:
-    return space_to_batch_nd(b, x, b.const([block_size] * 2), pads)
-
-
-@tf_op("BatchToSpace")
-def batch_to_space(b: Builder, x: Value, crops: Value, *, block_size: int) -> Value:
-    return batch_to_space_nd(b, x, b.const([block_size] * 2), crops)
-
-
-def _block_op(b: Builder, op: str, x: Value, block: Value, margins: Value) -> Value:
+def _block_op(op: str, b: Builder, x: Value, block: Value, margins: Value) -> Value:
     lengths = [value.shape[0] for value in (block, margins) if value.known_shape]
     count = next((length for length in lengths if isinstance(length, int)), None)
     if count is None:
@@ -90,3 +65,12 @@ def _block_op(b: Builder, op: str, x: Value, block: Value, margins: Value) -> Va
     spatial_last = [0, *range(count + 1, x.rank), *range(1, count + 1)]
     y = b.op(op, b.transpose(x, spatial_last), block, margins, domain=PRIVATE_DOMAIN)
     return b.transpose(y, [spatial_last.index(axis) for axis in range(x.rank)])
+
+
+def _square_block_op(op: str, b: Builder, x: Value, margins: Value, *, block_size: int) -> Value:
+    return _block_op(op, b, x, b.const([block_size] * 2), margins)
+
+
+for _op in ("BatchToSpace", "SpaceToBatch"):
+    tf_op(f"{_op}ND")(partial(_block_op, _op))
+    tf_op(_op)(partial(_square_block_op, _op))

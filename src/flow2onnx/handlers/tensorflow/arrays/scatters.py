@@ -1,7 +1,6 @@
 """Writing elements by index. Duplicates apply one after the other, as on TensorFlow's CPU.
 
-onnxruntime's ScatterND shares the updates out among threads, which overwrite each other where indices
-repeat. So it serves only where they are known not to, and ScatterElements everywhere else.
+ScatterND may apply its updates in parallel, so it serves only where the indices are known not to repeat.
 """
 
 import functools
@@ -25,7 +24,7 @@ from flow2onnx.handlers.tensorflow.arrays.indices import (
 )
 from flow2onnx.handlers.tensorflow.arrays.slices import strided_slice
 from flow2onnx.ir import Value
-from flow2onnx.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64
+from flow2onnx.ir.dtypes import BOOL, INT64
 from flow2onnx.translate.registry import tf_op
 
 _REDUCTION_OPSETS = {None: 11, "add": 16, "max": 18, "min": 18}
@@ -33,9 +32,6 @@ _REDUCTION_OPSETS = {None: 11, "add": 16, "max": 18, "min": 18}
 
 def scatter_rows(b: Builder, base: Value, rows: Value, updates: Value, reduction: str | None = None) -> Value:
     """`base`, with `updates[i]` put in row `rows[i]`, or combined with it by "add", "max" or "min"."""
-    if reduction and base.dtype in (BOOL, FLOAT16):  # onnxruntime combines neither
-        wide_base, wide_updates = b.cast(base, FLOAT32), b.cast(updates, FLOAT32)
-        return b.cast(scatter_rows(b, wide_base, rows, wide_updates, reduction), base.dtype)
     rows = b.cast(rows, INT64)
     if b.opset >= _REDUCTION_OPSETS[reduction]:
         places = b.expand(b.unsqueeze(rows, range(1, base.rank)), b.shape(updates)) if base.rank > 1 else rows

@@ -81,7 +81,7 @@ def _span(
     last = b.where(is_forward, END, -END) if end is None else end
     if not is_at_least(step, 0):
         if end is not None and (known(end) is None or is_at_least(end, FAR)):
-            # onnxruntime takes the largest integers for "to the end" in either direction.
+            # As the end of a Slice, the largest integers may mean "to the end" in either direction.
             last = b.where(is_forward, end, b.op("Min", end, FAR - 1))
         if start is not None and not is_at_least(start, -1):
             # Going backward from before the first element, ONNX would still take that element.

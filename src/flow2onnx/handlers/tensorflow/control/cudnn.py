@@ -10,7 +10,6 @@ import numpy as np
 
 from flow2onnx.builder import Builder
 from flow2onnx.errors import ModelError, UnsupportedError
-from flow2onnx.handlers.tensorflow.arrays.indices import known
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import INT32
 from flow2onnx.translate.registry import tf_op
@@ -69,8 +68,6 @@ def recurrent_layers(
         )
     if dropout and is_training and count > directions:
         raise UnsupportedError("it drops out between its layers; export the model in inference mode")
-    full = lengths and lengths.made_by("Expand")
-    lengths = None if lengths is None or (full and known(full[0]) == x.shape[0]) else b.cast(lengths, INT32)
 
     finals = []
     sizes = [size] + [units * directions] * (count // directions - 1)
@@ -81,7 +78,7 @@ def recurrent_layers(
             1 + len(states),
             x,
             *weights,
-            lengths,
+            lengths and b.cast(lengths, INT32),
             *initial,
             hidden_size=units,
             direction="bidirectional" if directions == 2 else None,

@@ -15,7 +15,7 @@ from flow2onnx.errors import UnsupportedError
 from flow2onnx.handlers.tensorflow.arrays.fills import zero_of
 from flow2onnx.ir import Value
 from flow2onnx.ir.dims import Dim
-from flow2onnx.ir.dtypes import INT64, STRING, DType
+from flow2onnx.ir.dtypes import INT64, DType
 from flow2onnx.translate.values import Composite
 
 ElementShape: TypeAlias = tuple[Dim | None, ...]  # None where the elements may differ
@@ -168,7 +168,7 @@ class TensorList(Composite):
             differs = [int(dim is None) for dim in element]
             for i, (padded, shapes) in enumerate(stores):
                 missing = (b.op("Max", *sizes) - sizes[i]) * differs
-                larger = _padded(b, padded, b.vector([0, missing]))
+                larger = b.pad(padded, [0] * padded.rank, [0, missing], zero_of(b, self.dtype))
                 stores[i] = Store(b.assume(larger, [padded.shape[0], *element]), shapes)
         return element, stores[0], stores[1]
 
@@ -181,15 +181,6 @@ def with_length(b: Builder, x: Value, length: Value, fill: Value | None = None) 
     missing = b.op("Max", length - b.dim(x, 0), 0)
     filler = b.expand(fill or zero_of(b, x.dtype), [missing, *b.dims(x)[1:]])
     return b.assume(b.slice(b.concat([x, filler], 0), [0], [length], [0]), [known, *x.shape[1:]])
-
-
-def _padded(b: Builder, x: Value, after: Value) -> Value:
-    if x.dtype != STRING:
-        return b.pad(x, [0] * x.rank, after)
-    for axis in range(1, x.rank):  # onnxruntime's Pad takes no strings
-        shape = [b.gather(after, axis) if other == axis else b.dim(x, other) for other in range(x.rank)]
-        x = b.concat([x, b.expand("", shape)], axis)
-    return x
 
 
 def _common(one: ElementShape | None, other: ElementShape | None) -> ElementShape:

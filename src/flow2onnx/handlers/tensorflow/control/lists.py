@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
-
 from flow2onnx.builder import Builder
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.handlers.tensorflow.arrays.fills import zero_of
-from flow2onnx.handlers.tensorflow.arrays.indices import known, largest, merge_leading, positions
+from flow2onnx.handlers.tensorflow.arrays.indices import is_count_to, known, largest, merge_leading, positions
 from flow2onnx.handlers.tensorflow.control.list_values import ElementShape, Store, TensorList
 from flow2onnx.ir import Value
 from flow2onnx.ir.dims import is_anonymous
@@ -22,8 +20,9 @@ from flow2onnx.translate.values import Composite
 
 def _declared(shape: Value) -> ElementShape | None:
     """The static part of an `element_shape`. A scalar means that the rank is unknown."""
-    dims = elements(shape) if shape.known_shape else None
-    return None if dims is None else tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in dims)
+    if not shape.known_shape or (dims := elements(shape)) is None:
+        return None
+    return tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in dims)
 
 
 def _blank(b: Builder, length: Value | int, dtype: DType, element: ElementShape | None) -> TensorList:
@@ -51,13 +50,6 @@ def _as_declared(b: Builder, x: Value, element: ElementShape | None) -> Value:
         return x
     mine = x.known_shape or [None] * len(element)
     return b.assume(x, [dim if own is None or is_anonymous(own) else own for own, dim in zip(mine, element)])
-
-
-def _is_every_index(b: Builder, indices: Value, length: Value) -> bool:
-    if indices.is_const:
-        return indices.ints() == list(range(indices.array().size)) and known(length) == indices.array().size
-    node = indices.made_by("Range")
-    return node is not None and [known(value) for value in node.operands] == [0, known(length) or -1, 1]
 
 
 @tf_op("TensorListReserve")
@@ -123,15 +115,13 @@ def stack(b: Builder, items: TensorList, shape: Value, *, element_dtype: DType, 
 
 @tf_op("TensorListGather")
 def gather(b: Builder, items: TensorList, indices: Value, shape: Value, **_: Any) -> Value:
-    return _readable(b, items, shape).stack(
-        b, None if _is_every_index(b, indices, items.length(b)) else indices
-    )
+    return _readable(b, items, shape).stack(b, None if is_count_to(b, indices, items.length(b)) else indices)
 
 
 @tf_op("TensorListScatterIntoExistingList")
 def scatter_into(b: Builder, items: TensorList, x: Value, indices: Value) -> TensorList:
     count = b.dim(x, 0)
-    if _is_every_index(b, indices, count) and known(items.length(b)) in (0, known(count)):
+    if is_count_to(b, indices, count) and known(items.length(b)) in (0, known(count)):
         return TensorList.of(b, x)
     size = b.op("Max", items.length(b), largest(b, indices, -1) + 1)
     return items.resized(b, size).scattered(b, indices, TensorList.of(b, x))
@@ -184,7 +174,9 @@ class ArrayHandle(Composite):
 
 
 def _shape_tensor(b: Builder, shape: SourceShape) -> Value:
-    return b.const(np.array(-1 if shape is None else [-1 if dim is None else dim for dim in shape], INT64))
+    if shape is None:
+        return b.const(-1)
+    return b.vector([-1 if dim is None else dim for dim in shape])
 
 
 @tf_op("TensorArrayV3")

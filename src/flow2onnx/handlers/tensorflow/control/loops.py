@@ -7,6 +7,7 @@ from functools import reduce
 from flow2onnx.builder import Builder
 from flow2onnx.builder.shape_rules import PartialShape
 from flow2onnx.builder.subgraphs import add_loop, discarded_on_error, lasting_shape
+from flow2onnx.builder.trip_count import counts_up, round_count, split_condition
 from flow2onnx.errors import Flow2OnnxError, ModelError, UnsupportedError
 from flow2onnx.handlers.tensorflow.arrays.indices import known
 from flow2onnx.handlers.tensorflow.control.list_values import TensorList, Write, with_length
@@ -17,7 +18,6 @@ from flow2onnx.handlers.tensorflow.control.subgraph_values import (
     truth,
     widened,
 )
-from flow2onnx.handlers.tensorflow.control.trip_count import counts_up, round_count, split_condition
 from flow2onnx.ir import Graph, Value, dims
 from flow2onnx.ir.dtypes import BOOL, INT64
 from flow2onnx.ir.edits import discard, replace_uses, sort_nodes

@@ -96,7 +96,7 @@ _PALETTE = np.array(
 @tf_op("DrawBoundingBoxes", "DrawBoundingBoxesV2")
 def draw_boxes(b: Builder, images: Value, boxes: Value, colours: Value | None = None) -> Value:
     """Each pixel takes the colour of the last box whose outline passes through it."""
-    images, boxes = with_rank(images, 4), with_rank(boxes, 3)
+    images, boxes = with_rank(b, images, 4), with_rank(b, boxes, 3)
     spans, edges = [], []
     for axis in (1, 2):
         size, other = b.dim(images, axis), 4 - axis
@@ -115,7 +115,7 @@ def draw_boxes(b: Builder, images: Value, boxes: Value, colours: Value | None = 
     table = first_channels(b.const(np.pad(_PALETTE, [(0, 0), (0, 1)], constant_values=1)))
     count = b.const(len(_PALETTE))
     if colours is not None:  # an empty table stands for the palette
-        colours = b.reshape(first_channels(with_rank(colours, 2)), [b.dim(colours, 0), depth])
+        colours = b.reshape(first_channels(with_rank(b, colours, 2)), [b.dim(colours, 0), depth])
         table = b.concat([colours, table], 0)
         count = b.where(b.dim(colours, 0) > 0, b.dim(colours, 0), count)
     paint = b.gather(b.cast(table, images.dtype), (b.cast(last, INT64) - 1) % count)

@@ -24,7 +24,7 @@ _CUBIC_STEPS = 1024  # TensorFlow looks bicubic weights up in a table of this ma
 def resize_bicubic(
     b: Builder, x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool
 ) -> Value:
-    x = b.cast(with_rank(x, 4), FLOAT32)
+    x = b.cast(with_rank(b, x, 4), FLOAT32)
     axes, mode = image_axes(b, x, size), coordinate_mode(align_corners, half_pixel_centers)
     sharpness = -0.5 if half_pixel_centers else -0.75
     # Only where every position is a step of the table does ONNX's exact cubic agree.
@@ -52,7 +52,7 @@ def resize_bicubic(
 
 @tf_op("ResizeArea")
 def resize_area(b: Builder, x: Value, size: Value, *, align_corners: bool) -> Value:
-    x = b.cast(with_rank(x, 4), FLOAT32)
+    x = b.cast(with_rank(b, x, 4), FLOAT32)
     axes = image_axes(b, x, size)
     blocks = [old and new and dims.divide_exactly(old, new) for old, new in (axis.known for axis in axes)]
     if not align_corners and all(isinstance(block, int) and block > 0 for block in blocks):
@@ -74,7 +74,7 @@ def scale_and_translate(
     if kernel_type.lower() not in _KERNELS:
         raise UnsupportedError(f"the kernel {kernel_type!r} is unknown; use one of {', '.join(_KERNELS)}")
     radius, kernel = _KERNELS[kernel_type.lower()]
-    x = b.cast(with_rank(x, 4), FLOAT32)
+    x = b.cast(with_rank(b, x, 4), FLOAT32)
     for i, axis in enumerate(image_axes(b, x, size)):
         step = b.op("Reciprocal", b.gather(scale, i))
         stretch = b.op("Max", step, 1) if antialias else b.const(1, FLOAT32)

@@ -22,8 +22,8 @@ def extract_patches(
     padding: str,
     rates: Sequence[int] = (),
 ) -> Value:
-    layout = Layout("NHWC", len(ksizes))
-    x, kernel = with_rank(x, layout.rank), layout.spatial(ksizes, 1, "sizes")
+    layout = Layout(b, "NHWC", len(ksizes))
+    x, kernel = with_rank(b, x, layout.rank), layout.spatial(ksizes, 1, "sizes")
     window = layout.window(kernel, strides, padding, dilations=rates)
     side = kernel[0]
     is_tiling = kernel == window.strides == window.extents == [side, side]
@@ -39,10 +39,10 @@ def extract_patches(
 def dilation(
     b: Builder, x: Value, heights: Value, *, strides: Sequence[int], rates: Sequence[int], padding: str
 ) -> Value:
-    x, heights = with_rank(x, 4), with_rank(heights, 3)
+    x, heights = with_rank(b, x, 4), with_rank(b, heights, 3)
     if heights.is_const and not heights.array().any() and max(rates) == 1 and is_float(x.dtype):
         return max_pool(b, x, ksize=[1, *heights.array().shape[:2], 1], strides=strides, padding=padding)
-    window = Layout("NHWC", 4).window(heights.shape[:2], strides, padding, dilations=rates)
+    window = Layout(b, "NHWC", 4).window(heights.shape[:2], strides, padding, dilations=rates)
     kernel, heights = b.vector(b.dims(heights, [0, 1])), b.unsqueeze(heights, [1])
     if is_float(x.dtype):
         raised = b.reduce("Max", _windows(b, x, window, kernel, float("-inf")) + heights, [2, 4])

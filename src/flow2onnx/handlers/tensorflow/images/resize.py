@@ -60,7 +60,7 @@ def image_axes(b: Builder, x: Value, size: Value) -> list[Axis]:
 def resize_bilinear(
     b: Builder, x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool
 ) -> Value:
-    x = b.cast(with_rank(x, 4), FLOAT32)
+    x = b.cast(with_rank(b, x, 4), FLOAT32)
     mode = coordinate_mode(align_corners, half_pixel_centers)
     return onnx_resize(b, x, image_axes(b, x, size), mode="linear", coordinate_transformation_mode=mode)
 
@@ -69,7 +69,7 @@ def resize_bilinear(
 def resize_nearest(
     b: Builder, x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool
 ) -> Value:
-    x = with_rank(x, 4)
+    x = with_rank(b, x, 4)
     axes, mode = image_axes(b, x, size), coordinate_mode(align_corners, half_pixel_centers)
     if b.supports("Resize", x.dtype):
         if all(_repeats_pixels(axis, mode) for axis in axes):
@@ -86,7 +86,9 @@ def resize_nearest(
 def coordinate_mode(align_corners: bool, half_pixel_centers: bool) -> str:
     if align_corners and half_pixel_centers:
         raise ModelError("it sets both align_corners and half_pixel_centers")
-    return "align_corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
+    if align_corners:
+        return "align_corners"
+    return "half_pixel" if half_pixel_centers else "asymmetric"
 
 
 def onnx_resize(b: Builder, x: Value, axes: list[Axis], **attributes: Any) -> Value:

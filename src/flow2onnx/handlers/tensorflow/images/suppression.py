@@ -22,7 +22,7 @@ def suppress_by_attribute(
 def suppress(
     b: Builder, boxes: Value, scores: Value, most: Value, iou_limit: Value, score_limit: Value | None = None
 ) -> Value:
-    boxes, scores = b.unsqueeze(with_rank(boxes, 2), [0]), b.unsqueeze(with_rank(scores, 1), [0, 1])
+    boxes, scores = b.unsqueeze(with_rank(b, boxes, 2), [0]), b.unsqueeze(with_rank(b, scores, 1), [0, 1])
     score_limit = score_limit or b.const(np.finfo(FLOAT32).min)
     return b.gather(_selected(b, boxes, scores, most, iou_limit, score_limit), 2, 1)
 
@@ -52,7 +52,7 @@ def suppress_softly(
         kept = suppress(b, boxes, scores, most, iou_limit, score_limit)
         final = b.gather(scores, kept)
     else:
-        overlaps = _overlaps_with(b, b.cast(with_rank(boxes, 2), FLOAT32))
+        overlaps = _overlaps_with(b, b.cast(with_rank(b, boxes, 2), FLOAT32))
         is_soft = b.cast(sigma, FLOAT32) > 0
         decay = b.where(is_soft, -0.5 / b.cast(sigma, FLOAT32), 0)
         hard_limit = b.where(is_soft & (not keeps_iou_limit), np.inf, b.cast(iou_limit, FLOAT32))
@@ -65,7 +65,7 @@ def suppress_softly(
 def suppress_by_overlaps(
     b: Builder, overlaps: Value, scores: Value, most: Value, overlap_limit: Value, score_limit: Value
 ) -> Value:
-    column = lambda chosen: b.gather(with_rank(overlaps, 2), chosen, 1)
+    column = lambda chosen: b.gather(with_rank(b, overlaps, 2), chosen, 1)
     return _one_by_one(b, scores, most, score_limit, column, overlap_limit)[0]
 
 
@@ -82,7 +82,7 @@ def suppress_per_class(
     pad_per_class: bool,
     clip_boxes: bool,
 ) -> list[Value]:
-    boxes, scores = with_rank(boxes, 4), b.transpose(with_rank(scores, 3), [0, 2, 1])
+    boxes, scores = with_rank(b, boxes, 4), b.transpose(with_rank(b, scores, 3), [0, 2, 1])
     batch, class_count, box_count = b.dims(scores)
     most_per_class, most = b.cast(most_per_class, INT64), b.cast(most, INT64)
     most = b.op("Min", most, most_per_class * class_count) if pad_per_class else most
@@ -176,7 +176,7 @@ def _one_by_one(
     exp(decay * overlap²). A box's priority is its score, except that it never rises: TensorFlow
     decays a negative score only when that box's turn has come.
     """
-    initial, score_limit = b.cast(with_rank(scores, 1), FLOAT32), b.cast(score_limit, FLOAT32)
+    initial, score_limit = b.cast(with_rank(b, scores, 1), FLOAT32), b.cast(score_limit, FLOAT32)
     indices = b.range(b.dim(initial, 0))
 
     def best_of(priorities: Value) -> tuple[Value, Value]:

@@ -1,6 +1,7 @@
 """Reading images at computed positions: crops, projective transforms and glimpses."""
 
 from collections.abc import Callable
+from functools import partial
 
 from flow2onnx.builder import Builder
 from flow2onnx.errors import UnsupportedError
@@ -53,8 +54,8 @@ def crop_and_resize(
     method: str,
     extrapolation_value: float,
 ) -> Value:
-    images, boxes = with_rank(images, 4), with_rank(boxes, 2)
-    pixels = Pixels(b, images, b.cast(with_rank(owners, 1), INT64))
+    images, boxes = with_rank(b, images, 4), with_rank(b, boxes, 2)
+    pixels = Pixels(b, images, b.cast(with_rank(b, owners, 1), INT64))
     y, x = (_crop_positions(b, boxes, axis) for axis in image_axes(b, images, size))
     if method == "nearest":
         crops = b.cast(pixels.at(round_half_up(b, y), round_half_up(b, x)), FLOAT32)
@@ -78,10 +79,10 @@ def projective_transform(
 ) -> Value:
     if interpolation not in ("NEAREST", "BILINEAR"):
         raise UnsupportedError(f"the interpolation {interpolation!r} is unknown; use NEAREST or BILINEAR")
-    images = with_rank(images, 4)
+    images = with_rank(b, images, 4)
     fill = b.cast(fill or b.const(0), images.dtype)
     rows, columns = image_axes(b, images, size)
-    y, x, depth = _projected(b, with_rank(transforms, 2), rows, columns)
+    y, x, depth = _projected(b, with_rank(b, transforms, 2), rows, columns)
     # A point at infinity gets the fill value in every mode: put it outside after the others are inside.
     is_infinite = b.op("Equal", depth, 0)
     y, x = (
@@ -98,8 +99,8 @@ def projective_transform(
     return b.cast(_bilinear(b, read, y, x, lambda position: b.op("Floor", position) + 1), images.dtype)
 
 
-@tf_op("ExtractGlimpse")
-def extract_glimpse(
+def _glimpses(
+    version: int,
     b: Builder,
     images: Value,
     size: Value,
@@ -112,42 +113,23 @@ def extract_glimpse(
 ) -> Value:
     def corner(offset: Value, old: Value, new: Value) -> Value:
         offset = offset * old if normalized else offset
-        return (offset / 2 + old / 2 if centered else offset) - new / 2
-
-    return _glimpses(b, images, size, offsets, corner, noise or ("uniform" if uniform_noise else "gaussian"))
-
-
-@tf_op("ExtractGlimpseV2")
-def extract_glimpse_v2(
-    b: Builder,
-    images: Value,
-    size: Value,
-    offsets: Value,
-    *,
-    centered: bool,
-    normalized: bool,
-    uniform_noise: bool,
-    noise: str,
-) -> Value:
-    def corner(offset: Value, old: Value, new: Value) -> Value:
-        if normalized:
-            return offset * old / 2 + old / 2 - new / 2 if centered else offset * old
+        if version == 1 or (normalized and centered):
+            return (offset / 2 + old / 2 if centered else offset) - new / 2
         return offset + old / 2 if centered else offset
 
-    return _glimpses(b, images, size, offsets, corner, noise or ("uniform" if uniform_noise else "gaussian"))
-
-
-def _glimpses(
-    b: Builder, images: Value, size: Value, offsets: Value, corner: Callable[..., Value], noise: str
-) -> Value:
-    images, positions = with_rank(images, 4), []
+    noise = noise or ("uniform" if uniform_noise else "gaussian")
+    images, positions = with_rank(b, images, 4), []
     axes = image_axes(b, images, size)
     for i, axis in enumerate(axes):
-        offset = b.gather(with_rank(offsets, 2), [i], 1)
+        offset = b.gather(with_rank(b, offsets, 2), [i], 1)
         start = corner(offset, b.cast(axis.old, FLOAT32), b.cast(axis.new, FLOAT32))
         positions.append(b.unsqueeze(truncated(b, start) + axis.positions(b), [2 - i]))
     shape = b.vector([b.dim(images, 0), *(axis.new for axis in axes), b.dim(images, 3)])
     return Pixels(b, images).at_or(positions[0], positions[1], _noise(b, images, shape, noise))
+
+
+tf_op("ExtractGlimpse")(partial(_glimpses, 1))
+tf_op("ExtractGlimpseV2")(partial(_glimpses, 2))
 
 
 def _noise(b: Builder, images: Value, shape: Value, kind: str) -> Value:

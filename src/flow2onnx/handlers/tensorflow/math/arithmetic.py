@@ -2,26 +2,16 @@
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 
 from flow2onnx.builder import Builder
-from flow2onnx.handlers.tensorflow.math.common import (
-    any_of,
-    broadcast,
-    equal,
-    filled_like,
-    register_as_one_op,
-)
+from flow2onnx.handlers.tensorflow.math.common import equal, register_as_one_op
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import STRING, is_float
 from flow2onnx.translate.registry import tf_op
 
-_Number = TypeVar("_Number")
-
-register_as_one_op({name: name for name in ("Abs", "Mul", "Neg", "Sign", "Sub")})
+register_as_one_op({name: name for name in ("Abs", "Mul", "Neg", "Pow", "Sign", "Sub")})
 register_as_one_op({"Div": "Div", "Maximum": "Max", "Minimum": "Min", "RealDiv": "Div"})
 
 
@@ -58,33 +48,6 @@ def reciprocal(b: Builder, x: Value) -> Value:
 @tf_op("Rsqrt")
 def rsqrt(b: Builder, x: Value) -> Value:
     return b.op("Reciprocal", b.op("Sqrt", x))
-
-
-@tf_op("Pow")
-def power(b: Builder, x: Value, y: Value) -> Value:
-    """Integers are squared and multiplied: onnxruntime would round them through float64."""
-    if is_float(x.dtype):
-        return b.op("Pow", x, y)
-    if x.is_const and y.is_const and (y.array() >= 0).all():
-        return b.const(np.power(x.array(), y.array()))
-    if y.is_const and y.rank == 0 and y.item() >= 0:
-        return whole_power(x, y.item(), operator.mul) if y.item() else filled_like(b, x, 1)
-
-    def step(_: Value, result: Value, base: Value, rest: Value) -> list[Value]:
-        result, rest = b.where(equal(b, rest % 2, 1), result * base, result), rest / 2
-        return [any_of(b, rest > 0), result, base * base, rest]
-
-    x, y = broadcast(b, x, y)
-    return b.loop(step, [filled_like(b, x, 1), x, y])[0]
-
-
-def whole_power(x: _Number, exponent: int, multiply: Callable[[_Number, _Number], _Number]) -> _Number:
-    """`exponent` is at least 1."""
-    result = x
-    for bit in f"{exponent:b}"[1:]:
-        result = multiply(result, result)
-        result = multiply(result, x) if bit == "1" else result
-    return result
 
 
 @tf_op("ClipByValue")

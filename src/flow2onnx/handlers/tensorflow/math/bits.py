@@ -2,19 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from itertools import islice
 
 import numpy as np
 
 from flow2onnx.builder import Builder
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.handlers.tensorflow.math.common import ancestors, cases, equal, has_sign_bit
+from flow2onnx.handlers.tensorflow.math.common import cases, equal, has_sign_bit
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import FLOAT64, INT64, Array, DType, is_float
 from flow2onnx.translate.registry import tf_op
 
 UINT64: DType = np.dtype(np.uint64)
-_NODES_TO_THE_SIGN = 24  # how far back from the bits of a float its sign is read
 _TWO = np.float64(2)
 # Each operation, from the two operands and the bits that they share.
 _FROM_SHARED: dict[str, Callable[[Value, Value, Value], Value]] = {
@@ -39,7 +37,7 @@ def digits(b: Builder, x: Value, width: int) -> Value:
 
 def bitwise(op: str, b: Builder, x: Value, y: Value) -> Value:
     if op == "BitwiseAnd" and x.dtype.kind == "i" and y is b.const(np.iinfo(x.dtype).min, x.dtype):
-        return b.where(is_negative(b, x), y, 0)
+        return b.where(x < 0, y, 0)
     if b.supports(op):
         return b.op(op, x, y)
     shared = (digits(b, x, 1) * digits(b, y, 1)) @ _place_values(x.dtype, 1)
@@ -93,20 +91,8 @@ def bitcast(b: Builder, x: Value, *, type: DType) -> Value:
     if type.itemsize < x.dtype.itemsize:
         bits = digits(b, bits, 8 * type.itemsize)
     elif type.itemsize > x.dtype.itemsize:
-        bits = b.cast(bits, UINT64) @ _place_values(type, 8 * x.dtype.itemsize)
-    return _from_bits(b, b.cast(bits, _unsigned(type)), type)
-
-
-def is_negative(b: Builder, x: Value) -> Value:
-    """Keras reads a float's sign from its bits, in every argmax. The other bits need not be computed."""
-    if (choice := x.made_by("Where")) and all(v.is_const and v.rank == 0 for v in choice.operands[1:]):
-        if choice[1].item() < 0 <= choice[2].item():
-            return choice[0]
-    for node in islice(ancestors(x), _NODES_TO_THE_SIGN):
-        if node.op == "Reciprocal" and node[0].dtype.itemsize == x.dtype.itemsize:
-            if bitcast(b, node[0], type=x.dtype) is x:  # the Builder makes no node twice
-                return has_sign_bit(b, node[0])
-    return x < 0
+        bits = b.cast(b.cast(bits, _unsigned(x.dtype)), UINT64) @ _place_values(type, 8 * x.dtype.itemsize)
+    return _from_bits(b, bits, type) if is_float(type) else b.cast(bits, type)
 
 
 @tf_op("NextAfter")
@@ -138,8 +124,9 @@ def _reinterpreted(b: Builder, x: Value, dtype: DType) -> Value | None:
 
 
 def _to_bits(b: Builder, x: Value) -> Value:
-    """By arithmetic, every NaN comes out as the usual one."""
-    if direct := _reinterpreted(b, x, _unsigned(x.dtype)):
+    """As a signed integer. By arithmetic, every NaN comes out as the usual one."""
+    signed = np.dtype(f"i{x.dtype.itemsize}")
+    if direct := _reinterpreted(b, x, signed):
         return direct
     fraction, bias = float_layout(x.dtype)
     wide = b.cast(x, FLOAT64)
@@ -156,11 +143,13 @@ def _to_bits(b: Builder, x: Value) -> Value:
         (b.op("IsInf", size), infinity),
         otherwise=finite,
     )
-    sign = b.cast(has_sign_bit(b, x), UINT64) * 2 ** (8 * x.dtype.itemsize - 1)
-    return b.cast(b.cast(bits, UINT64) + sign, _unsigned(x.dtype))
+    bits = b.cast(bits, signed)
+    # Min and Max change nothing. They show the optimizer the sign, which is often all that is read.
+    return b.where(has_sign_bit(b, x), b.op("Min", bits + np.iinfo(signed).min, -1), b.op("Max", bits, 0))
 
 
 def _from_bits(b: Builder, bits: Value, dtype: DType) -> Value:
+    bits = b.cast(bits, _unsigned(dtype))
     if direct := _reinterpreted(b, bits, dtype):
         return direct
     fraction, bias = float_layout(dtype)

@@ -7,18 +7,13 @@ from typing import Any
 import numpy as np
 
 from flow2onnx.builder import Builder
-from flow2onnx.handlers.tensorflow.math.arithmetic import whole_power
-from flow2onnx.handlers.tensorflow.math.common import (
-    broadcast,
-    equal,
-    filled_like,
-    has_sign_bit,
-    is_activation,
-)
-from flow2onnx.handlers.tensorflow.math.complex_values import Complex, as_complex, is_zero
-from flow2onnx.handlers.tensorflow.math.elementary import atan2, function_of
+from flow2onnx.builder.formulas import whole_power
+from flow2onnx.handlers.tensorflow.arrays.fills import is_zero
+from flow2onnx.handlers.tensorflow.math.common import equal, filled_like, has_sign_bit
+from flow2onnx.handlers.tensorflow.math.complex_values import Complex, as_complex
+from flow2onnx.handlers.tensorflow.math.elementary import atan2
 from flow2onnx.ir import Value
-from flow2onnx.ir.dtypes import BOOL, FLOAT64, DType
+from flow2onnx.ir.dtypes import BOOL, DType
 from flow2onnx.translate.registry import registered_ops, tf_op
 from flow2onnx.translate.values import Item
 
@@ -48,7 +43,8 @@ def _on_part(op: str, part: str, b: Builder, /, *inputs: Any, **attrs: Any) -> A
 
 def _linear(op: str, b: Builder, /, *inputs: Any, **attrs: Any) -> Complex | list[Complex]:
     real, imag = (_on_part(op, part, b, *inputs, **attrs) for part in ("real", "imag"))
-    return Complex(real, imag) if isinstance(real, Value) else list(map(Complex, real, imag))
+    is_real = isinstance(inputs[0], Complex) and all(z.is_real for z in inputs if isinstance(z, Complex))
+    return Complex(real, imag, is_real) if isinstance(real, Value) else list(map(Complex, real, imag))
 
 
 for _op in _LINEAR.split():
@@ -80,7 +76,7 @@ def conjugate_transpose(b: Builder, x: Item, perm: Value) -> Item:
 
 @tf_op("Complex")
 def from_parts(b: Builder, real: Value, imag: Value) -> Complex:
-    return Complex(*broadcast(b, real, imag))
+    return Complex(b.expand(real, b.shape(imag)), b.expand(imag, b.shape(real)), is_zero(imag))
 
 
 @tf_op("Cast", on=Complex)
@@ -93,11 +89,12 @@ def cast(b: Builder, z: Complex, *, DstT: DType) -> Item:
 
 @tf_op("ComplexAbs", on=Complex)
 def magnitude(b: Builder, z: Complex) -> Value:
-    """A spectrum is far from the limits of float32. Other squares could overflow or vanish in it."""
+    """The parts are divided by the larger one, so that their squares neither overflow nor vanish."""
     if z.is_real:
         return b.op("Abs", z.real)
-    wide = z if is_activation(z.real) else z.map(lambda part: b.cast(part, FLOAT64))
-    return b.cast(b.op("Sqrt", wide.squared_size()), z.real.dtype)
+    limits = np.finfo(z.real.dtype)
+    scale = b.op("Clip", b.op("Max", b.op("Abs", z.real), b.op("Abs", z.imag)), limits.tiny, limits.max)
+    return b.op("Sqrt", z.map(lambda part: part / scale).squared_size()) * scale
 
 
 @tf_op("Angle", on=Complex)
@@ -108,7 +105,7 @@ def angle(b: Builder, z: Complex) -> Value:
 @tf_op("Exp", on=Complex)
 def exp(b: Builder, z: Complex) -> Complex:
     turn = Complex(b.op("Cos", z.imag), b.op("Sin", z.imag))
-    return turn if is_zero(z.real) else turn.map(lambda part: part * b.op("Exp", z.real))
+    return turn.map(lambda part: part * b.op("Exp", z.real))
 
 
 @tf_op("Log", on=Complex)
@@ -151,7 +148,7 @@ def _are_equal(b: Builder, z: Complex, w: Complex, **attrs: Any) -> Value:
 
 
 def _circular(b: Builder, z: Complex, along: Value, across: Value) -> Complex:
-    return Complex(along * function_of(b, "Cosh", z.imag), across * function_of(b, "Sinh", z.imag))
+    return Complex(along * b.op("Cosh", z.imag), across * b.op("Sinh", z.imag))
 
 
 _FORMULAS: dict[str, Callable[..., Item]] = {

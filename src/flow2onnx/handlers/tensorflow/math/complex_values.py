@@ -1,7 +1,7 @@
 """A complex tensor, which ONNX's ops cannot compute with, as two real ones."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn, Self
 
 from flow2onnx.builder import Builder
@@ -17,24 +17,22 @@ class Complex(Composite):
 
     real: Value
     imag: Value
+    is_real: bool = field(default=False, compare=False)  # `imag` is known to be 0, which saves work
     kind = "a complex tensor"
 
     def tensors(self) -> list[Value]:
         return [self.real, self.imag]
 
     def with_tensors(self, tensors: Sequence[Value]) -> Self:
-        return type(self)(*tensors)
+        return type(self)(tensors[0], tensors[1])
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         """Keeps a handler of real tensors from taking this for a literal."""
         raise TypeError("a complex tensor is no literal")
 
     def map(self, function: Callable[[Value], Value]) -> "Complex":
-        return Complex(function(self.real), function(self.imag))
-
-    @property
-    def is_real(self) -> bool:
-        return is_zero(self.imag)
+        """Apply a linear function to both parts."""
+        return Complex(function(self.real), function(self.imag), self.is_real)
 
     def __add__(self, other: "Complex") -> "Complex":
         return Complex(self.real + other.real, self.imag + other.imag)
@@ -55,8 +53,6 @@ class Complex(Composite):
 
     def product(self, other: "Complex", multiply: Callable[[Value, Value], Value]) -> "Complex":
         """Any product that is linear in both factors."""
-        if self.is_real and other.is_real:
-            return as_complex(self.real.builder, multiply(self.real, other.real))
         if other.is_real:
             return self.map(lambda part: multiply(part, other.real))
         if self.is_real:
@@ -74,14 +70,8 @@ class Complex(Composite):
 
 
 def as_complex(b: Builder, real: Value) -> Complex:
-    return Complex(real, filled_like(b, real, 0))
+    return Complex(real, filled_like(b, real, 0), is_real=True)
 
 
 def complex_constant(b: Builder, array: Array) -> Complex:
-    return Complex(b.const(array.real.copy()), b.const(array.imag.copy()))
-
-
-def is_zero(x: Value) -> bool:
-    while node := x.made_by("Expand", "Reshape", "Squeeze", "Transpose", "Unsqueeze"):
-        x = node[0]
-    return x.is_const and not x.array().any()
+    return Complex(b.const(array.real.copy()), b.const(array.imag.copy()), not array.imag.any())

@@ -7,8 +7,8 @@ import numpy as np
 
 from flow2onnx.builder import Builder
 from flow2onnx.builder.builder import END
-from flow2onnx.handlers.tensorflow.math.common import equal, widened
-from flow2onnx.handlers.tensorflow.math.elementary import log1p
+from flow2onnx.builder.formulas import log1p, widened
+from flow2onnx.handlers.tensorflow.math.common import equal
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import INT64
 from flow2onnx.translate.registry import tf_op

@@ -8,7 +8,6 @@ from functools import reduce
 
 from flow2onnx.builder import Builder
 from flow2onnx.errors import ModelError
-from flow2onnx.handlers.tensorflow.math.reductions import Reduction, total
 from flow2onnx.ir import Value, dims
 from flow2onnx.ir.dtypes import is_float
 from flow2onnx.translate.registry import tf_op
@@ -136,7 +135,7 @@ def _summed(b: Builder, term: _Term, needed: str) -> _Term:
     axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
     if not axes:
         return term
-    return _Term(total(b, term.value, Reduction(b, axes, False)), _among(term.labels, needed))
+    return _Term(b.reduce("Sum", term.value, axes), _among(term.labels, needed))
 
 
 def _products(left: _Term, right: _Term, output: str) -> Iterator[_Product]:

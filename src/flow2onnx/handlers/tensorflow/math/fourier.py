@@ -22,7 +22,7 @@ def transform(
         return z
     if b.supports("DFT") or (length.is_const and length.item() > _LONGEST_BY_MATRIX):
         b.require(17, "a transform of this length")
-        return _by_dft(b, z, axis, length, is_inverse, is_one_sided)
+        return _by_dft(b, z, axis, is_inverse, is_one_sided)
     count = length / 2 + 1 if is_one_sided else length
     steps = b.unsqueeze(b.range(length), [1]) * b.range(count) % length
     size = b.cast(length, FLOAT64)
@@ -33,13 +33,9 @@ def transform(
     return z.product(matrix, lambda x, y: b.move_axis(b.move_axis(x, axis, -1) @ y, -1, axis))
 
 
-def _by_dft(
-    b: Builder, z: Complex, axis: int, length: Value, is_inverse: bool, is_one_sided: bool
-) -> Complex:
-    signal = b.unsqueeze(z.real, [-1]) if z.is_real and not is_inverse else _interleaved(b, z)
-    # At other lengths onnxruntime's float32 keeps only four digits.
-    is_power_of_two = length.is_const and length.item().bit_count() == 1
-    signal = signal if is_power_of_two else b.cast(signal, FLOAT64)
+def _by_dft(b: Builder, z: Complex, axis: int, is_inverse: bool, is_one_sided: bool) -> Complex:
+    parts = [z.real] if z.is_real and not is_inverse else z.tensors()
+    signal = b.concat([b.unsqueeze(part, [-1]) for part in parts], -1)
     batch = [0] if z.real.rank == -axis else []  # the first axis cannot be transformed
     signal = b.unsqueeze(signal, batch)
     position = signal.rank + axis - 1
@@ -48,19 +44,8 @@ def _by_dft(
         result = b.op("DFT", signal, axis=position, inverse=inverse, onesided=one_sided)
     else:
         result = b.op("DFT", signal, None, position, inverse=inverse, onesided=one_sided)
-    return _parts(b, b.cast(b.squeeze(result, batch), z.real.dtype))
-
-
-def _parts(b: Builder, pairs: Value) -> Complex:
+    pairs = b.squeeze(result, batch)
     return Complex(b.gather(pairs, 0, -1), b.gather(pairs, 1, -1))
-
-
-def _interleaved(b: Builder, z: Complex) -> Value:
-    """Both parts along a new last axis. The result of another DFT has that form already."""
-    if (pick := z.real.made_by("Gather")) and (pairs := pick[0]).made_by("DFT"):
-        if z == _parts(b, pairs):  # the Builder makes no node twice
-            return pairs
-    return b.concat([b.unsqueeze(part, [-1]) for part in z.tensors()], -1)
 
 
 def _cut(b: Builder, x: Value, sizes: list[Value]) -> Value:

@@ -29,7 +29,7 @@ def unique_with_counts(b: Builder, x: Value, axes: Value | None = None) -> list[
 
 
 def _numbered(b: Builder, x: Value) -> Value:
-    """Integers that are equal where the floats are. A NaN equals nothing, and confuses onnxruntime."""
+    """Integers that are equal where the floats are. A NaN equals nothing, and Unique cannot sort it."""
     flat = b.reshape(x, [-1])
     is_nan = b.op("IsNaN", flat)
     numbers = b.ops("Unique", 3, b.where(is_nan, 0, flat), sorted=0)[2]
@@ -94,7 +94,7 @@ def _counts(b: Builder, bins: Value, size: Value, weights: Value, is_binary: boo
     if not is_binary and 0 not in (weights.known_shape or ()):
         flat = b.reshape(weights, [-1])
         amounts = flat if weights.static_shape else b.slice(b.concat([flat, amounts], 0), [0], [count])
-    totals = by_segment(b, "Sum", amounts, bins, size)
+    totals = by_segment("Sum", b, amounts, bins, size)
     return b.op("Min", totals, one) if is_binary else totals
 
 

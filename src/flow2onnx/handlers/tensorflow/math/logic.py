@@ -5,7 +5,6 @@ import numpy as np
 from flow2onnx.builder import Builder
 from flow2onnx.builder.shape_rules import broadcast_shapes
 from flow2onnx.errors import ShapeError, UnsupportedError
-from flow2onnx.handlers.tensorflow.math.bits import is_negative
 from flow2onnx.handlers.tensorflow.math.common import register_as_one_op
 from flow2onnx.handlers.tensorflow.math.complex_values import as_complex
 from flow2onnx.ir import Value
@@ -19,6 +18,7 @@ register_as_one_op(
         "GreaterEqual": "GreaterOrEqual",
         "IsInf": "IsInf",
         "IsNan": "IsNaN",
+        "Less": "Less",
         "LessEqual": "LessOrEqual",
         "LogicalAnd": "And",
         "LogicalNot": "Not",
@@ -46,11 +46,6 @@ def equal(b: Builder, x: Value, y: Value, *, incompatible_shape_error: bool = Tr
         except ShapeError:
             return b.const(False)
     return b.op("Equal", x, y)
-
-
-@tf_op("Less")
-def less(b: Builder, x: Value, y: Value) -> Value:
-    return is_negative(b, x) if x.dtype.kind == "i" and y is b.const(0, x.dtype) else x < y
 
 
 @tf_op("NotEqual")

@@ -6,9 +6,9 @@ import math
 import numpy as np
 
 from flow2onnx.builder import Builder
+from flow2onnx.builder.formulas import widened
 from flow2onnx.handlers.tensorflow.math.bits import float_layout
-from flow2onnx.handlers.tensorflow.math.common import equal, may_hide_nan, only_nans, widened
-from flow2onnx.handlers.tensorflow.math.reductions import REDUCERS, Reduction
+from flow2onnx.handlers.tensorflow.math.common import equal
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import INT64, DType, is_float
 from flow2onnx.translate.registry import tf_op
@@ -19,25 +19,22 @@ _SCATTERS["Sum"] = ("add", 16, "Add")
 
 
 def combine_rows(b: Builder, op: str, start: Value, ids: Value, rows: Value) -> Value:
-    """Combine `rows[i]` into `start[ids[i]]`, by "Sum", "Prod", "Max" or "Min". Every id is in range.
-
-    Not by ScatterND: onnxruntime's threads overwrite each other where two indices are the same.
-    """
+    """Combine `rows[i]` into `start[ids[i]]`, by "Sum", "Prod", "Max" or "Min". Every id is in range."""
     reduction, since, pairwise = _SCATTERS[op]
     ids = b.cast(ids, INT64)
     if b.opset < since:
         return b.op(pairwise, start, _one_by_one(b, op, b.dim(start, 0), ids, rows))
     spread = b.expand(b.unsqueeze(ids, range(1, rows.rank)), b.shape(rows))
     result = b.op("ScatterElements", start, spread, rows, reduction=reduction)
-    if op in ("Max", "Min") and may_hide_nan(rows):
-        return b.op("ScatterElements", result, spread, only_nans(b, rows), reduction="add")
+    if op in ("Max", "Min") and is_float(rows.dtype):  # a NaN spreads to its segment
+        return b.op("ScatterElements", result, spread, b.op("Clip", rows, 0, 0), reduction="add")
     return result
 
 
 def _one_by_one(b: Builder, op: str, count: Value, ids: Value, rows: Value) -> Value:
     def step(segment: Value) -> list[Value | None]:
         members = b.op("Compress", rows, equal(b, ids, segment), axis=0)
-        return [None, REDUCERS[op](b, members, Reduction(b, [0], False))]
+        return [None, b.reduce(op, members, [0])]
 
     # The extra round gives the result its shape even when there is no segment.
     stacked = b.assume(b.loop(step, [], count=count + 1)[0], [None, *rows.shape[1:]])
@@ -45,7 +42,7 @@ def _one_by_one(b: Builder, op: str, count: Value, ids: Value, rows: Value) -> V
 
 
 def by_segment(
-    b: Builder, op: str, rows: Value, ids: Value, count: Value, first: float | None = None
+    op: str, b: Builder, rows: Value, ids: Value, count: Value, first: float | None = None
 ) -> Value:
     """A segment starts from `first`, or the neutral element. Rows whose id is out of range are dropped."""
     ids, count = b.cast(ids, INT64), b.reshape(b.cast(count, INT64), [])
@@ -69,12 +66,8 @@ def _neutral(op: str, dtype: DType) -> float:
 
 def _sizes(b: Builder, rows: Value, ids: Value, count: Value) -> Value:
     """How many rows each segment has, in a shape that fits the result."""
-    sizes = by_segment(b, "Sum", b.expand(np.int32(1), b.shape(ids)), ids, count)
+    sizes = by_segment("Sum", b, b.expand(np.int32(1), b.shape(ids)), ids, count)
     return b.unsqueeze(sizes, range(1, rows.rank))
-
-
-def _unsorted(op: str, b: Builder, rows: Value, ids: Value, count: Value) -> Value:
-    return by_segment(b, op, rows, ids, count)
 
 
 def _sorted(op: str, b: Builder, rows: Value, ids: Value, count: Value | None = None) -> Value:
@@ -82,15 +75,15 @@ def _sorted(op: str, b: Builder, rows: Value, ids: Value, count: Value | None = 
     ids = b.cast(ids, INT64)
     count = count or b.op("Max", b.reduce("Max", ids), -1) + 1
     if op in ("Sum", "Prod"):
-        return by_segment(b, op, rows, ids, count)
+        return by_segment(op, b, rows, ids, count)
     sizes = _sizes(b, rows, ids, count)
     if op in ("Max", "Min"):
-        beyond = (-np.inf if op == "Max" else np.inf) if is_float(rows.dtype) else None
-        return b.where(sizes > 0, by_segment(b, op, rows, ids, count, beyond), 0)
+        beyond = {"Max": -np.inf, "Min": np.inf}[op] if is_float(rows.dtype) else None
+        return b.where(sizes > 0, by_segment(op, b, rows, ids, count, beyond), 0)
     wide = widened(b, rows)
     divisor = b.cast(b.op("Max", sizes, 1), wide.dtype)
     divisor = b.op("Sqrt", divisor) if op == "SqrtN" else divisor
-    return b.cast(by_segment(b, "Sum", wide, ids, count) / divisor, rows.dtype)
+    return b.cast(by_segment("Sum", b, wide, ids, count) / divisor, rows.dtype)
 
 
 def _sparse(
@@ -107,7 +100,7 @@ def _sparse(
 
 
 for _op in _SCATTERS:
-    tf_op(f"UnsortedSegment{_op}", f"Segment{_op}V2")(functools.partial(_unsorted, _op))
+    tf_op(f"UnsortedSegment{_op}", f"Segment{_op}V2")(functools.partial(by_segment, _op))
 for _op in (*_SCATTERS, "Mean"):
     tf_op(f"Segment{_op}")(functools.partial(_sorted, _op))
 for _op in ("Mean", "SqrtN", "Sum"):

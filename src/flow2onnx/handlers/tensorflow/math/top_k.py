@@ -58,12 +58,8 @@ def search(b: Builder, edges: Value, x: Value, side: str) -> Value:
     return b.loop(step, [b.expand(0, b.shape(x)), length], condition=length > 0)[0]
 
 
-def _bound(side: str, b: Builder, edges: Value, x: Value) -> Value:
-    return search(b, edges, x, side)
-
-
-tf_op("LowerBound")(functools.partial(_bound, "left"))
-tf_op("UpperBound")(functools.partial(_bound, "right"))
+tf_op("LowerBound")(functools.partial(search, side="left"))
+tf_op("UpperBound")(functools.partial(search, side="right"))
 
 
 @tf_op("Bucketize")

@@ -1,19 +1,12 @@
 """Activations that ONNX has an op for."""
 
-from functools import partial
-
 from flow2onnx.builder import Builder
+from flow2onnx.handlers.tensorflow.math.common import register_as_one_op
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import is_float
 from flow2onnx.translate.registry import tf_op
 
-
-def same_in_onnx(op: str, b: Builder, x: Value) -> Value:
-    return b.op(op, x)
-
-
-for _op in ("Elu", "Selu", "Softplus", "Softsign", "Softmax", "LogSoftmax"):
-    tf_op(_op)(partial(same_in_onnx, _op))
+register_as_one_op({op: op for op in ("Elu", "Selu", "Softplus", "Softsign", "Softmax", "LogSoftmax")})
 
 
 @tf_op("Relu")

@@ -1,6 +1,7 @@
 """Convolutions: plain, grouped, depthwise and transposed."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from flow2onnx.builder import Builder
 from flow2onnx.builder.shape_values import elements
@@ -23,11 +24,13 @@ def convolution(
     data_format: str = "NHWC",
     dilations: Sequence[int] = (),
     explicit_paddings: Sequence[int] = (),
+    is_depthwise: bool = False,
 ) -> Value:
-    layout = Layout(data_format, len(strides))
-    x, weights = layout.to_onnx(x), _onnx_weights(b, with_rank(kernel, layout.rank))
+    layout = Layout(b, data_format, len(strides))
+    x, kernel = layout.to_onnx(x), with_rank(b, kernel, layout.rank)
+    weights, groups = (_depthwise_weights if is_depthwise else _grouped_weights)(b, kernel, x.shape[1])
     window = layout.window(weights.shape[2:], strides, padding, explicit_paddings, dilations)
-    return layout.from_onnx(_convolve(b, x, weights, window, _groups(x.shape[1], weights)))
+    return layout.from_onnx(_convolve(b, x, weights, window, groups))
 
 
 @tf_op("Conv")
@@ -57,25 +60,6 @@ def convolution_with_batch_dims(
     return y if batch_dims == 1 else b.reshape(y, b.dims(x, range(batch_dims)), count=1)
 
 
-@tf_op("DepthwiseConv2dNative")
-def depthwise_convolution(
-    b: Builder,
-    x: Value,
-    kernel: Value,
-    *,
-    strides: Sequence[int],
-    padding: str,
-    data_format: str = "NHWC",
-    dilations: Sequence[int] = (),
-    explicit_paddings: Sequence[int] = (),
-) -> Value:
-    layout = Layout(data_format, 4)
-    x = layout.to_onnx(x)
-    weights, groups = _depthwise_weights(b, with_rank(kernel, 4), x.shape[1])
-    window = layout.window(weights.shape[2:], strides, padding, explicit_paddings, dilations)
-    return layout.from_onnx(_convolve(b, x, weights, window, groups))
-
-
 @tf_op("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 def transposed_convolution(
     b: Builder,
@@ -88,37 +72,24 @@ def transposed_convolution(
     data_format: str = "NHWC",
     dilations: Sequence[int] = (),
     explicit_paddings: Sequence[int] = (),
+    is_depthwise: bool = False,
 ) -> Value:
-    layout = Layout(data_format, len(strides))
-    weights = _onnx_weights(b, with_rank(kernel, layout.rank))
-    window = layout.window(weights.shape[2:], strides, padding, explicit_paddings, dilations)
+    layout = Layout(b, data_format, len(strides))
+    kernel = with_rank(b, kernel, layout.rank)
     sizes, channels = _wanted_sizes(b, shape, layout)
-    known_channels = weights.shape[1] if channels is None else _symbolic(b, channels)
-    y = _spread(b, layout.to_onnx(x), weights, window, _groups(known_channels, weights), sizes)
-    if channels is not None and known_channels != y.shape[1]:
+    known_channels = kernel.shape[-2] if channels is None else _symbolic(b, channels)
+    weights, groups = (_depthwise_weights if is_depthwise else _grouped_weights)(b, kernel, known_channels)
+    window = layout.window(weights.shape[2:], strides, padding, explicit_paddings, dilations)
+    y = _spread(b, layout.to_onnx(x), weights, window, groups, sizes)
+    if channels is not None and known_channels != y.shape[1] and not is_depthwise:
         # The number of groups is a guess, so make a wrong one fail instead of giving too few channels.
         y = b.reshape(y, [0, channels, *[0] * len(sizes)], zero_copies=True)
     return layout.from_onnx(y)
 
 
-@tf_op("DepthwiseConv2dNativeBackpropInput")
-def transposed_depthwise_convolution(
-    b: Builder,
-    shape: Value,
-    kernel: Value,
-    x: Value,
-    *,
-    strides: Sequence[int],
-    padding: str,
-    data_format: str = "NHWC",
-    dilations: Sequence[int] = (),
-    explicit_paddings: Sequence[int] = (),
-) -> Value:
-    layout = Layout(data_format, 4)
-    sizes, _ = _wanted_sizes(b, shape, layout)
-    weights, groups = _depthwise_weights(b, with_rank(kernel, 4), None)
-    window = layout.window(weights.shape[2:], strides, padding, explicit_paddings, dilations)
-    return layout.from_onnx(_spread(b, layout.to_onnx(x), weights, window, groups, sizes))
+depthwise_convolution = tf_op("DepthwiseConv2dNative")(partial(convolution, is_depthwise=True))
+transposed_depthwise_convolution = partial(transposed_convolution, is_depthwise=True)
+tf_op("DepthwiseConv2dNativeBackpropInput")(transposed_depthwise_convolution)
 
 
 def _onnx_weights(b: Builder, kernel: Value) -> Value:
@@ -126,7 +97,7 @@ def _onnx_weights(b: Builder, kernel: Value) -> Value:
     return b.transpose(kernel, [kernel.rank - 1, kernel.rank - 2, *range(kernel.rank - 2)])
 
 
-def _depthwise_weights(b: Builder, kernel: Value, channels: Dim | None) -> tuple[Value, int]:
+def _depthwise_weights(b: Builder, kernel: Value, channels: Dim) -> tuple[Value, int]:
     groups = next((count for count in (kernel.shape[2], channels) if isinstance(count, int)), None)
     if groups is None:
         raise UnsupportedError("the number of channels is unknown; give the input's shape with --inputs")
@@ -136,14 +107,14 @@ def _depthwise_weights(b: Builder, kernel: Value, channels: Dim | None) -> tuple
     return _onnx_weights(b, b.reshape(kernel, [height, width, 1, multiplier * groups])), groups
 
 
-def _groups(channels: Dim, weights: Value) -> int:
-    """1 if it cannot be told. Conv then fails on any other number of channels."""
-    per_group = weights.shape[1]
+def _grouped_weights(b: Builder, kernel: Value, channels: Dim) -> tuple[Value, int]:
+    """One group if the number cannot be told. Conv then fails on any other number of channels."""
+    weights, per_group = _onnx_weights(b, kernel), kernel.shape[-2]
     if not isinstance(channels, int) or not isinstance(per_group, int):
-        return 1
+        return weights, 1
     if per_group == 0 or channels % per_group:
         raise ModelError(f"{channels} channels do not divide into groups of {per_group}")
-    return channels // per_group
+    return weights, channels // per_group
 
 
 def _convolve(b: Builder, x: Value, weights: Value, window: Window, groups: int) -> Value:

@@ -15,10 +15,10 @@ def decode_greedily(
     b: Builder, logits: Value, lengths: Value, *, merge_repeated: bool, blank_index: int
 ) -> list[Value]:
     """The labels as a sparse tensor's indices, values and shape, and each row's negated score."""
-    logits = with_rank(logits, 3)
+    logits = with_rank(b, logits, 3)
     steps, batch, class_count = b.dims(logits)
     best = b.transpose(b.op("ArgMax", logits, axis=2, keepdims=0), [1, 0])
-    is_step = b.range(steps) < b.unsqueeze(b.cast(with_rank(lengths, 1), INT64), [1])
+    is_step = b.range(steps) < b.unsqueeze(b.cast(with_rank(b, lengths, 1), INT64), [1])
     blank = class_count + blank_index if blank_index < 0 else blank_index
     is_label = is_step & ~b.op("Equal", best, blank)
     if merge_repeated:

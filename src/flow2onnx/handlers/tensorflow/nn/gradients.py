@@ -85,7 +85,7 @@ def through_max_pool(
 def through_average_pool(
     b: Builder, shape: Value, gradient: Value, *, ksize: Sequence[int], strides: Sequence[int], padding: str
 ) -> Value:
-    window = Layout("NHWC", 4).spatial(ksize, 1, "sizes")
+    window = Layout(b, "NHWC", 4).spatial(ksize, 1, "sizes")
 
     def ones(*sizes: int | Value) -> Value:
         return b.expand(b.const(1, gradient.dtype), sizes)
@@ -112,12 +112,13 @@ def through_batch_norm(
     is_training: bool,
 ) -> list[Value]:
     """The gradients of the input, the scale and the offset."""
-    layout = Layout(data_format, len(data_format))
+    layout = Layout(b, data_format, len(data_format))
 
     def over(op: str, y: Value) -> Value:
         return b.reduce(op, y, [0, *layout.spatial_axes])
 
-    wide, deviation = b.cast(with_rank(gradient, layout.rank), scale.dtype), b.op("Sqrt", variance + epsilon)
+    wide = b.cast(with_rank(b, gradient, layout.rank), scale.dtype)
+    deviation = b.op("Sqrt", variance + epsilon)
     normal = (b.cast(x, scale.dtype) - layout.per_channel(mean)) / layout.per_channel(deviation)
     direct = wide
     if is_training:  # the statistics depend on the input too

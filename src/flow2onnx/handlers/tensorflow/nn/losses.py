@@ -12,14 +12,14 @@ from flow2onnx.translate.registry import tf_op
 @tf_op("SoftmaxCrossEntropyWithLogits")
 def cross_entropy(b: Builder, logits: Value, labels: Value) -> list[Value]:
     if logits.known_shape is None or logits.known_shape != labels.known_shape:
-        logits = with_rank(b.expand(logits, b.shape(labels)), 2)
+        logits = with_rank(b, b.expand(logits, b.shape(labels)), 2)
     loss = -b.reduce("Sum", labels * b.op("LogSoftmax", logits), [1])
     return [loss, b.op("Softmax", logits) - labels]
 
 
 @tf_op("SparseSoftmaxCrossEntropyWithLogits")
 def sparse_cross_entropy(b: Builder, logits: Value, labels: Value) -> list[Value]:
-    logits, labels = with_rank(logits, 2), _column(b, labels)
+    logits, labels = with_rank(b, logits, 2), _column(b, labels)
     loss = -b.squeeze(b.op("GatherElements", b.op("LogSoftmax", logits), labels, axis=1), [1])
     is_label = b.op("Equal", b.range(b.dim(logits, 1)), labels)
     return [loss, b.op("Softmax", logits) - b.cast(is_label, logits.dtype)]
@@ -33,7 +33,7 @@ def l2_loss(b: Builder, x: Value) -> Value:
 @tf_op("InTopKV2")
 def in_top_k(b: Builder, scores: Value, targets: Value, k: Value) -> Value:
     """Ties count in the target's favour. A row with a NaN, an infinity or no such class gives false."""
-    scores = with_rank(scores, 2)
+    scores = with_rank(b, scores, 2)
     is_target = b.op("Equal", b.range(b.dim(scores, 1)), _column(b, targets))
     own = b.reduce("Sum", b.where(is_target, scores, 0), [1], keepdims=True)
 
@@ -50,4 +50,4 @@ def in_top_constant_k(b: Builder, scores: Value, targets: Value, *, k: int) -> V
 
 
 def _column(b: Builder, classes: Value) -> Value:
-    return b.unsqueeze(b.cast(with_rank(classes, 1), INT64), [1])
+    return b.unsqueeze(b.cast(with_rank(b, classes, 1), INT64), [1])

@@ -8,7 +8,7 @@ from flow2onnx.translate.registry import tf_op
 
 @tf_op("BiasAdd", "BiasAddV1")
 def bias_add(b: Builder, x: Value, bias: Value, *, data_format: str = "NHWC") -> Value:
-    return x + (bias if data_format == "NHWC" else Layout(data_format, x.rank).per_channel(bias))
+    return x + (bias if data_format == "NHWC" else Layout(b, data_format, x.rank).per_channel(bias))
 
 
 @tf_op("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
@@ -26,7 +26,7 @@ def batch_norm(
     is_training: bool,
 ) -> list[Value]:
     """The result, the running statistics, and three outputs that only the gradient op asks for."""
-    layout = Layout(data_format, len(data_format))
+    layout = Layout(b, data_format, len(data_format))
     wide = b.cast(x, scale.dtype)
     if not is_training:
         factor = scale / b.op("Sqrt", variance + epsilon)
@@ -66,10 +66,6 @@ def global_batch_norm(
 def local_response_norm(
     b: Builder, x: Value, *, depth_radius: int, bias: float, alpha: float, beta: float
 ) -> Value:
-    layout, size = Layout("NHWC", 4), 2 * depth_radius + 1
-    if alpha > 0 and beta > 0:  # all that onnxruntime accepts
-        y = b.op("LRN", layout.to_onnx(x), size=size, bias=bias, alpha=alpha * size, beta=beta)
-        return layout.from_onnx(y)
-    squares = b.pad(x * x, [0, 0, 0, depth_radius], [0, 0, 0, depth_radius])
-    means = b.op("AveragePool", squares, kernel_shape=[1, size], strides=[1, 1])
-    return x * b.op("Pow", means * (alpha * size) + bias, b.const(-beta, x.dtype))
+    layout, size = Layout(b, "NHWC", 4), 2 * depth_radius + 1
+    y = b.op("LRN", layout.to_onnx(x), size=size, bias=bias, alpha=alpha * size, beta=beta)
+    return layout.from_onnx(y)

@@ -8,7 +8,7 @@ from flow2onnx.translate.registry import tf_op
 
 @tf_op("DepthToSpace")
 def depth_to_space(b: Builder, x: Value, *, block_size: int, data_format: str = "NHWC") -> Value:
-    layout = Layout(data_format, 4)
+    layout = Layout(b, data_format, 4)
     x = layout.to_onnx(x)
     if b.supports("DepthToSpace", x.dtype):
         return layout.from_onnx(b.op("DepthToSpace", x, blocksize=block_size))
@@ -21,7 +21,7 @@ def depth_to_space(b: Builder, x: Value, *, block_size: int, data_format: str = 
 
 @tf_op("SpaceToDepth")
 def space_to_depth(b: Builder, x: Value, *, block_size: int, data_format: str = "NHWC") -> Value:
-    layout = Layout(data_format, 4)
+    layout = Layout(b, data_format, 4)
     x = layout.to_onnx(x)
     if b.supports("SpaceToDepth", x.dtype):
         return layout.from_onnx(b.op("SpaceToDepth", x, blocksize=block_size))

@@ -24,9 +24,9 @@ def max_pool(
     data_format: str = "NHWC",
     explicit_paddings: Sequence[int] = (),
 ) -> Value:
-    layout = Layout(data_format, len(ksize))
+    layout = Layout(b, data_format, len(ksize))
     if ksize[layout.channel_axis] > 1:
-        return _max_over_channels(b, with_rank(x, layout.rank), layout.channel_axis, ksize, strides)
+        return _max_over_channels(b, with_rank(b, x, layout.rank), layout.channel_axis, ksize, strides)
     if x.dtype.kind in "iu" and x.dtype.itemsize == 8 and padding != "EXPLICIT":  # no float holds them
         return _max_by_gathering(b, x, layout, b.vector(ksize), b.vector(strides), padding)
     x = layout.to_onnx(x)
@@ -44,7 +44,7 @@ def max_pool_v2(
     b: Builder, x: Value, ksize: Value, strides: Value, *, padding: str, data_format: str
 ) -> Value:
     if not (ksize.is_const and strides.is_const):
-        return _max_by_gathering(b, x, Layout(data_format, 4), b.vector(ksize), b.vector(strides), padding)
+        return _max_by_gathering(b, x, Layout(b, data_format, 4), b.vector(ksize), b.vector(strides), padding)
     return max_pool(
         b, x, ksize=ksize.ints(), strides=strides.ints(), padding=padding, data_format=data_format
     )
@@ -60,7 +60,7 @@ def max_pool_with_argmax(
     padding: str,
     include_batch_in_index: bool,
 ) -> list[Value]:
-    layout = Layout("NHWC", 4)
+    layout = Layout(b, "NHWC", 4)
     x = layout.to_onnx(x)
     window = layout.window(layout.spatial(ksize, 1, "sizes"), strides, padding)
     if empty := window.empty_result(b, x, b.dim(x, 1)):
@@ -91,7 +91,7 @@ def average_pool(
     padding: str,
     data_format: str = "NHWC",
 ) -> Value:
-    layout = Layout(data_format, len(ksize))
+    layout = Layout(b, data_format, len(ksize))
     x = layout.to_onnx(x)
     window = layout.window(layout.spatial(ksize, 1, "sizes"), strides, padding)
     if empty := window.empty_result(b, x, b.dim(x, 1)):
@@ -129,7 +129,7 @@ def _max_by_gathering(
     b: Builder, x: Value, layout: Layout, ksize: Value, strides: Value, padding: str
 ) -> Value:
     """One axis after the other. A place in the padding reads the nearest element, which its window holds."""
-    x = with_rank(x, layout.rank)
+    x = with_rank(b, x, layout.rank)
     for axis in range(1, layout.rank):
         size, width, step = b.dim(x, axis), b.gather(ksize, axis), b.gather(strides, axis)
         if width.const == 1 and step.const == 1:

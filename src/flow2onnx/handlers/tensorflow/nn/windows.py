@@ -20,23 +20,22 @@ _CHANNELS_LAST = {
 class Layout:
     """A `data_format`, for tensors with `rank` dims."""
 
-    def __init__(self, data_format: str, rank: int) -> None:
+    def __init__(self, b: Builder, data_format: str, rank: int) -> None:
         if data_format not in _CHANNELS_LAST:
             raise UnsupportedError(f"the data format {data_format!r} is not supported; use NHWC or NCHW")
-        self.rank = rank
+        self.b, self.rank = b, rank
         self.channel_axis = rank - 1 if _CHANNELS_LAST[data_format] else 1
         self.spatial_axes = [axis for axis in range(1, rank) if axis != self.channel_axis]
 
     def to_onnx(self, x: Value) -> Value:
-        x = with_rank(x, self.rank)
-        return x.builder.move_axis(x, self.channel_axis, 1)
+        return self.b.move_axis(with_rank(self.b, x, self.rank), self.channel_axis, 1)
 
     def from_onnx(self, y: Value) -> Value:
-        return y.builder.move_axis(y, 1, self.channel_axis)
+        return self.b.move_axis(y, 1, self.channel_axis)
 
     def per_channel(self, vector: Value) -> Value:
         """One number per channel, shaped to broadcast."""
-        return vector.builder.unsqueeze(vector, range(1, self.rank - self.channel_axis))
+        return self.b.unsqueeze(vector, range(1, self.rank - self.channel_axis))
 
     def spatial(self, per_axis: Sequence[_T], neutral: _T, what: str) -> list[_T]:
         """The spatial entries of an attribute. Its others must be `neutral`."""
@@ -66,10 +65,10 @@ class Layout:
         return Window(list(kernel), steps, rates, None if padding == "SAME" else margins)
 
 
-def with_rank(x: Value, rank: int) -> Value:
+def with_rank(b: Builder, x: Value, rank: int) -> Value:
     """`x`, which the op accepts with this many dims only."""
     if x.known_shape is None:
-        return x.builder.reshape(x, x.builder.dims(x, range(rank)), zero_copies=True)
+        return b.reshape(x, b.dims(x, range(rank)), zero_copies=True)
     if x.rank != rank:
         raise ModelError(f"it needs a tensor of {rank} dims, and got the shape {list(x.shape)}")
     return x
@@ -112,7 +111,7 @@ class Window:
         """The attributes that make an ONNX op pad as TensorFlow does, if there are any."""
         if (pads := self.constant_pads(x.shape[2:])) is not None:
             return {"pads": pads}
-        # onnxruntime's SAME refuses dilation, and crops where the stride exceeds the kernel.
+        # auto_pad is not portable with a dilation, and crops where the stride exceeds the kernel.
         covers = all(isinstance(size, int) and size >= step for size, step in zip(self.kernel, self.strides))
         return {"auto_pad": "SAME_UPPER"} if covers and max(self.dilations) == 1 else None
 

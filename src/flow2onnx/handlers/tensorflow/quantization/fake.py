@@ -32,7 +32,7 @@ class _Grid:
     given_range: tuple[Value, Value]
 
     def zero_point(self, may_be_signed: bool) -> Array | None:
-        """None unless the grid is one of 8-bit integers that onnxruntime's kernels take."""
+        """None unless the grid is one of 8-bit integers with a single zero point."""
         if not all(value.is_const for value in (self.step, self.lowest, self.highest)):
             return None
         step, lowest, highest = self.step.array(), self.lowest.array(), self.highest.array()
@@ -52,7 +52,7 @@ class _Grid:
 
 def _on_grid(b: Builder, x: Value, grid: _Grid, count_steps: Callable[[], Value]) -> Value:
     """`count_steps` is TensorFlow's own arithmetic, which breaks ties otherwise than QuantizeLinear."""
-    # From opset 21 on, onnxruntime fails to load some graphs that slice or reshape int8 results.
+    # From opset 21 on, only uint8 results can be sliced and reshaped in every runtime.
     zero_point = grid.zero_point(may_be_signed=x.is_const or b.opset < 21)
     if zero_point is None:
         return count_steps() * grid.step

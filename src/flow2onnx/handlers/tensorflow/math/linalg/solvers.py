@@ -4,7 +4,8 @@ import numpy as np
 
 from flow2onnx.builder import Builder
 from flow2onnx.builder.builder import END
-from flow2onnx.handlers.tensorflow.math.common import any_of, cases, equal, widened
+from flow2onnx.builder.formulas import widened
+from flow2onnx.handlers.tensorflow.math.common import any_of, cases, equal
 from flow2onnx.handlers.tensorflow.math.linalg.grid import (
     column,
     column_numbers,

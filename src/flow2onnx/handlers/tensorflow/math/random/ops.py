@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from flow2onnx.builder import Builder, op_kinds
+from flow2onnx.builder import Builder
+from flow2onnx.builder.value_facts import is_random
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.handlers.tensorflow.math.bits import UINT64
-from flow2onnx.handlers.tensorflow.math.common import ancestors
 from flow2onnx.handlers.tensorflow.math.logic import is_finite
 from flow2onnx.handlers.tensorflow.math.random.draws import Draws, Fresh
 from flow2onnx.handlers.tensorflow.math.random.philox import Philox
@@ -42,13 +42,9 @@ _DISTRIBUTIONS: dict[tuple[str, ...], Distribution] = {
 }
 
 
-def _is_random(seed: Value) -> bool:
-    """Then any numbers of the right distribution will do."""
-    return any(node.op in op_kinds.RANDOM for node in ancestors(seed))
-
-
 def _from_seed(b: Builder, seed: Value) -> Draws:
-    return Fresh(b) if _is_random(seed) else Philox.seeded(b, seed)
+    """For a seed that is itself random, any numbers of the right distribution will do."""
+    return Fresh(b) if is_random(seed) else Philox.seeded(b, seed)
 
 
 def _stateful(
@@ -73,10 +69,11 @@ def _keyed(
     *limits: Value,
     dtype: DType,
 ) -> Value:
-    is_random = _is_random(key)
-    if not is_random and algorithm.item("the algorithm") not in (_PHILOX, _AUTOMATIC):
+    if is_random(key):
+        return draw(b, Fresh(b), b.vector(shape), *limits, dtype=dtype)
+    if algorithm.item("the algorithm") not in (_PHILOX, _AUTOMATIC):
         raise UnsupportedError("only the Philox algorithm is supported; pass alg='philox' in the model")
-    return draw(b, Fresh(b) if is_random else Philox(b, key, counter), b.vector(shape), *limits, dtype=dtype)
+    return draw(b, Philox(b, key, counter), b.vector(shape), *limits, dtype=dtype)
 
 
 for (_old, _new), _draw in _DISTRIBUTIONS.items():
@@ -87,7 +84,7 @@ for (_old, _new), _draw in _DISTRIBUTIONS.items():
 
 @tf_op("StatelessRandomGetKeyCounter")
 def key_and_counter(b: Builder, seed: Value) -> list[Value]:
-    if _is_random(seed):
+    if is_random(seed):
         return [b.cast(b.slice(seed, [0], [1]), UINT64), b.cast(seed, UINT64)]
     generator = Philox.seeded(b, seed)
     return [generator.key, generator.counter]

@@ -1,10 +1,9 @@
-"""Seeing that a While counts, so that its Loop gets a number of rounds in place of a condition."""
+"""Finding the counters of a loop body, so that its Loop gets a number of rounds in place of a condition."""
 
 from collections.abc import Mapping
 
-from flow2onnx.builder import Builder
+from flow2onnx.builder.builder import Builder
 from flow2onnx.builder.shape_values import elements
-from flow2onnx.handlers.tensorflow.arrays.indices import known
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import INT32, INT64
 
@@ -35,8 +34,9 @@ def split_condition(
         if node := part.made_by("And"):
             pending += node.operands
             continue
-        node = part.made_by("Less", "Greater")
-        counter, end = node.operands[:: 1 if node.op == "Less" else -1] if node else (part, part)
+        counter = end = part
+        if node := part.made_by("Less", "Greater"):
+            counter, end = node.operands if node.op == "Less" else node.operands[::-1]
         if counter in starts and end.graph is not b.graph and end.known_shape == ():
             spans.append((starts[counter], end))
         elif not (part.is_const and part.item()):
@@ -48,6 +48,6 @@ def round_count(b: Builder, spans: list[tuple[Value, Value]]) -> Value | None:
     """It is negative where the end lies before the start, and then there is no round."""
     counts: dict[object, Value] = {}
     for start, end in spans:
-        count = b.cast(end, INT64) if known(start) == 0 else b.cast(end, INT64) - b.cast(start, INT64)
-        counts.setdefault(known(count) or count, count)
+        count = b.cast(end, INT64) if elements(start) == [0] else b.cast(end, INT64) - b.cast(start, INT64)
+        counts.setdefault((elements(count) or [None])[0] or count, count)
     return b.op("Min", *counts.values()) if counts else None

@@ -1,0 +1,72 @@
+"""onnxruntime takes integer sums, products and powers through float64, which rounds and never wraps."""
+
+import functools
+import operator
+
+from flow2onnx.builder.builder import Builder
+from flow2onnx.builder.formulas import whole_power
+from flow2onnx.builder.value_facts import bits_used, holds_sizes
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import INT64
+from flow2onnx.rewrite import Rules
+
+exact_integers = Rules()
+
+_MOST_UNROLLED = 8
+_WORD = 2**32
+
+
+@exact_integers.rule("ReduceSum")
+def _sum(b: Builder, node: Node) -> Value | None:
+    """Sum(x)  ->  Sum(high word) * 2**32 + Sum(low word), in int64"""
+    x = node[0]
+    if x.dtype.kind not in "iu" or holds_sizes(x):
+        return None
+    bits = bits_used(x)
+    if bits < min(32, 8 * x.dtype.itemsize) or (bits == 32 and x.dtype == INT64):
+        return None
+
+    def total(words: Value) -> Value:
+        return b.op(node.op, words, *node.inputs[1:], **node.attrs)
+
+    wide = b.cast(x, INT64)
+    if bits <= 32:
+        return b.cast(total(wide), x.dtype)
+    low = wide % _WORD
+    return b.cast(total((wide - low) / _WORD) * _WORD + total(low), x.dtype)
+
+
+@exact_integers.rule("ReduceProd")
+def _product(b: Builder, node: Node) -> Value | None:
+    """Prod(x)  ->  x[0] * x[1] * ..."""
+    x = node[0]
+    if x.dtype.kind not in "iu" or holds_sizes(x) or x.known_shape is None or node.optional(1):
+        return None
+    axes = node.attrs.get("axes", range(x.rank))
+    for axis in reversed(axes):
+        x = _product_along(b, x, axis)
+    return b.unsqueeze(x, axes) if node.attrs["keepdims"] else x
+
+
+def _product_along(b: Builder, x: Value, axis: int) -> Value:
+    size = x.shape[axis]
+    if isinstance(size, int) and 0 < size <= _MOST_UNROLLED:
+        return functools.reduce(operator.mul, (b.gather(x, i, axis) for i in range(size)))
+    ones = b.expand(b.const(1, x.dtype), b.dims(x, [other for other in range(x.rank) if other != axis]))
+    return b.loop(lambda i, total: [None, total * b.gather(x, i, axis)], [ones], count=b.dim(x, axis))[0]
+
+
+@exact_integers.rule("Pow")
+def _power(b: Builder, node: Node) -> Value | None:
+    """Pow(x, y)  ->  squares and products, by the binary digits of y"""
+    x, y = node.operands
+    if x.dtype.kind not in "iu" or y.dtype != x.dtype:
+        return None
+    if y.is_const and y.rank == 0 and y.item() >= 0:
+        return whole_power(x, y.item(), operator.mul) if y.item() else x * 0 + 1
+
+    def step(_: Value, result: Value, base: Value, rest: Value) -> list[Value]:
+        result, rest = b.where(b.op("Equal", rest % 2, 1), result * base, result), rest / 2
+        return [b.reduce("Max", b.cast(rest > 0, INT64)) > 0, result, base * base, rest]
+
+    return b.loop(step, [b.expand(b.const(1, x.dtype), b.shape(x * y)), x, y])[0]
