@@ -22,12 +22,13 @@ QUICK = {
 }
 
 
-@pytest.mark.parametrize("fault", [f for f in plant_faults.FAULTS if f.name in QUICK], ids=lambda f: f.name)
-def test_a_planted_fault_is_caught_and_located(fault):
+@pytest.mark.parametrize("name", QUICK)
+def test_a_planted_fault_is_caught_and_located(name):
+    (fault,) = [fault for fault in plant_faults.FAULTS if fault.name == name]
     is_caught, is_located, verdict = plant_faults.try_fault(fault)
     assert is_caught and is_located, verdict
     assert verdict.cause.node and verdict.cause.node in verdict.cause.description
-    assert verdict.cause.kind == "pass" or verdict.cause.op == QUICK[fault.name]
+    assert verdict.cause.op == QUICK[fault.name]
     json.dumps(asdict(verdict), allow_nan=False)
 
 
@@ -51,4 +52,4 @@ def test_a_plug_in_is_named_with_the_path_through_the_calls():
 def test_a_false_promise_of_a_shape():
     tf_op("Relu", replace=True)(lambda b, x: b.assume(b.op("Relu", x), [19, 4]))
     verdict = verdict_on(source_of(tf.nn.relu, spec(None, 4)), Options(optimize=False))
-    assert verdict.status == "mismatch"
+    assert verdict.status == "mismatch" and "declares its output" in verdict.reason

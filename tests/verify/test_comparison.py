@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from flow2onnx.verify.compare.tolerances import FULL, QUANTIZED, Tolerance, compare, relative_error
+from flow2onnx.verify.tolerances import FULL, QUANTIZED, Tolerance, compare, relative_error
 
 f = np.float32
 NAN, INF = np.nan, np.inf

@@ -3,8 +3,10 @@
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import tensorflow as tf
 
@@ -16,7 +18,7 @@ from flow2onnx.readers.graphdef.reader import read_graph_def
 from flow2onnx.readers.source import SourceNode
 from flow2onnx.verify import Boundary, Check
 from flow2onnx.verify.models.safety import Unsafe, refuse_unsafe
-from flow2onnx.verify.runners.child_process import Child, Crashed, RunError, Stopped
+from flow2onnx.verify.runners.child_process import Child, Crashed, Limits, RunError, Stopped
 from graphs import built, finished
 from verifying import spec, verdict_on
 
@@ -79,31 +81,39 @@ def test_a_child_outlives_errors_crashes_and_hangs():
     with Child() as child:
         child.load(__import__, "os")
         first = child.call("getpid")
-        with pytest.raises(RunError, match="No such file"):
+        with pytest.raises(RunError, match="missing"):
             child.call("stat", "missing")
         assert child.call("getpid") == first
-        with pytest.raises(Crashed, match="Terminated"):
+        with pytest.raises(Crashed, match=r"Terminated|exit code"):
             child.call("kill", first, signal.SIGTERM)
         reading, _ = child.call("pipe")
         with pytest.raises(Stopped):
-            child.call("read", reading, 1, patience=0.2)
+            child.call("read", reading, 1, limits=Limits(seconds=0.2))
         last = child.call("getpid")
-    with pytest.raises(ProcessLookupError):
-        os.kill(last, 0)
+    assert not psutil.pid_exists(last)
 
 
-@pytest.mark.skipif(not Path("/proc/self").exists(), reason="looks into /proc")
-def test_a_child_ends_with_a_parent_that_is_killed():
+def test_a_child_that_takes_too_much_memory_is_stopped():
+    with Child() as child:
+        child.load(__import__, "numpy")
+        assert child.call("ones", 3, limits=Limits(memory=2**28)).tolist() == [1, 1, 1]
+        with pytest.raises(Stopped):
+            child.call("ones", 2**26, limits=Limits(memory=2**28))
+
+
+def test_a_busy_child_ends_with_a_parent_that_is_killed():
     script = (
         "import os; from flow2onnx.verify.runners.child_process import Child\n"
-        "child = Child(); child.load(__import__, 'os')\n"
-        "print(child.call('getpid'), flush=True); os.kill(os.getpid(), 9)"
+        "child = Child(); child.load(__import__, 'os'); print(child.call('getpid'), flush=True)\n"
+        "pipe, _ = child.call('pipe'); import threading\n"
+        "threading.Timer(0.2, os._exit, [1]).start(); child.call('read', pipe, 1)"
     )
-    command_line = Path(f"/proc/{int(python('-c', script).out)}/cmdline")
-    deadline = time.monotonic() + 10
-    while command_line.exists() and command_line.read_bytes():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    pid = int(python("-c", script).out)
+    deadline = time.monotonic() + 30
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
 
 
 def test_no_log_noise_and_no_tensorflow_in_the_process():

@@ -1,7 +1,5 @@
 """Each format against its own runtime."""
 
-import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -21,13 +19,6 @@ from flow2onnx.verify import Boundary, compare_onnx
 from graphs import built, finished
 from oracle import noise
 from verifying import assert_verified, spec, verdict_on
-
-HAS_TFJS = (
-    shutil.which("node")
-    and not subprocess.run(
-        ["node", "-e", "require.resolve('@tensorflow/tfjs')"], capture_output=True
-    ).returncode
-)
 
 
 def verdict_for(path, **options):
@@ -117,8 +108,8 @@ def test_tflite_state_is_fed_back():
     assert run("model.tflite", "--onnx", "out.onnx", "--rename-outputs", names, command=COMMAND).code == 3
 
 
-@pytest.mark.skipif(not HAS_TFJS, reason="needs node, and @tensorflow/tfjs on NODE_PATH")
 def test_tfjs_in_node(tmp_path):
+    """`make test` installs TensorFlow.js, and puts it on NODE_PATH."""
     verdict = verdict_for(reader_samples.tfjs_graph(tmp_path))
     assert_verified(verdict)
     assert verdict.reference == "TensorFlow.js"
@@ -137,6 +128,7 @@ def test_a_missing_interpreter_is_named(monkeypatch):
         Path(f"{package}.py").touch()  # which hides the real one from a new process
     monkeypatch.syspath_prepend(Path.cwd())
     assert "pip install ai-edge-litert" in verdict_on(source).reason
+    monkeypatch.setenv("FLOW2ONNX_TENSORFLOW_API", "python")
     assert "pip install tensorflow" in verdict_for(save_dense()).reason
 
 
@@ -157,7 +149,7 @@ def test_the_command_with_a_bad_file(content):
     if content:
         Path("out.onnx").write_bytes(content)
     code, _, err = run(save_dense(), "--onnx", "out.onnx", command=COMMAND)
-    assert code and "out.onnx" in err and "Traceback" not in err
+    assert code == (3 if content else 1) and "out.onnx" in err and "Traceback" not in err
 
 
 def test_two_onnx_models():

@@ -1,19 +1,19 @@
 """The check of an ONNX file against its source."""
 
 import re
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from pathlib import Path
+from functools import partial
 from typing import Self
 
 from flow2onnx.readers.source import SourceModel
-from flow2onnx.verify.compare.outputs import Excuse, Trial
-from flow2onnx.verify.models.candidate import Candidate, Misfit
-from flow2onnx.verify.models.reference import Reference, describe_source, library_of, start
-from flow2onnx.verify.runners import Arrays, onnxruntime
+from flow2onnx.verify.compare.comparison import Ambiguity, Comparison, Failure
+from flow2onnx.verify.models.candidate import Candidate, InterfaceMismatch
+from flow2onnx.verify.models.reference import Reference, describe_source
+from flow2onnx.verify.models.runtimes import runtime_for, start
 from flow2onnx.verify.runners.child_process import Child, RunError, Stopped, as_run_error
-from flow2onnx.verify.samples.search import Sample, user_feed
+from flow2onnx.verify.runners.onnxruntime import Model, library
+from flow2onnx.verify.samples.search import user_feed
 from flow2onnx.verify.settings import Boundary, Recipe, Settings
 from flow2onnx.verify.verdict import Cause, Status, Verdict
 
@@ -24,98 +24,83 @@ class Check:
     """From entry on, the source runs in the background. On exit, no process is left."""
 
     def __init__(self, source: SourceModel, settings: Settings | None = None) -> None:
-        self._source, self._settings = source, settings or Settings()
-        self._prepared: Future[None] | None = None
+        settings = settings or Settings()
+        self._source = source
+        self._reference = reference = describe_source(source, settings.op_libraries)
+        given = None if settings.sample_inputs is None else user_feed(settings.sample_inputs, reference.specs)
+        tolerance = reference.tolerance.overridden(settings.rtol, settings.atol)
+        self._comparison = Comparison(reference, tolerance, given)
 
     def __enter__(self) -> Self:
-        reference = describe_source(self._source)
-        self._trial = _trial(reference, self._settings)
+        runtime = runtime_for(self._source)
         with ExitStack() as stack:
             thread = stack.enter_context(ThreadPoolExecutor(1))  # it ends once the children have
-            environment = reference.environment(is_fast=reference.is_large)
-            self._their_side = stack.enter_context(Child(library_of(self._source), environment))
-            self._our_side = stack.enter_context(Child(onnxruntime.library))
-            if "run" not in self._source.provenance.options:  # nothing could stop a model in this process
-                self._prepared = thread.submit(self._prepare)
+            environment = self._reference.environment(is_fast=self._reference.is_large)
+            self._source_process = stack.enter_context(Child(runtime.preload, environment))
+            self._file_process = stack.enter_context(Child(library))
+            # A model in this process waits until it is needed, as nothing could stop it after an error.
+            self._wait = self._prepare if runtime.is_in_process else thread.submit(self._prepare).result
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def run(self, path: Path, boundary: Boundary | None = None, recipe: Recipe | None = None) -> Verdict:
-        wait = self._prepared.result if self._prepared else self._prepare
-        return _verdict(self._trial, wait, self._our_side, path, boundary, recipe, self._settings)
+    def run(self, model: Model, boundary: Boundary | None = None, recipe: Recipe | None = None) -> Verdict:
+        reference, boundary = self._reference, boundary or Boundary()
+        locate = partial(_locate, reference, model, boundary, recipe)
+        try:
+            candidate = Candidate(self._file_process, model, reference, boundary)
+        except InterfaceMismatch as error:
+            return Verdict(Status.MISMATCH, str(error))
+        except RunError as error:
+            reason, cause = f"onnxruntime cannot load the file: {error}", None
+            if isinstance(error, Stopped) or _LACKS_AN_OP.search(str(error)):
+                return Verdict(Status.NOT_VERIFIED, reason)
+            with suppress(RunError):
+                self._wait()
+                cause = self._comparison.cause_of_failure(locate)
+            return Verdict(Status.MISMATCH, reason, cause=cause)
+        try:
+            self._wait()
+        except RunError as error:
+            return Verdict(Status.NOT_VERIFIED, str(error), notes=("the file loads in onnxruntime",))
+        try:
+            return self._comparison.judge(candidate.run, locate)
+        except RunError as error:
+            reason = f"a runtime gave up during the check: {error}"
+            return Verdict(Status.NOT_VERIFIED, reason, reference.name)
 
     def _prepare(self) -> None:
-        start(self._trial.reference, self._source, self._their_side, self._settings.op_libraries)
-        self._trial.prepare()
+        start(self._reference, self._source, self._source_process)
+        self._comparison.prepare()
+
+
+def _locate(
+    reference: Reference, model: Model, boundary: Boundary, recipe: Recipe | None, failure: Failure
+) -> Cause | Ambiguity | None:
+    from flow2onnx.verify.locate.faulty_stage import Search
+
+    try:
+        with Child() as spare:
+            return Search(reference, boundary, failure, spare).cause(model, recipe)
+    except Exception as error:  # the mismatch stands, whatever keeps us from its cause
+        return Cause("unknown", f"the search for the cause failed: {as_run_error(error)}")
 
 
 def compare_onnx(
-    original: Path | bytes,
-    result: Path | bytes,
+    original: Model,
+    result: Model,
     settings: Settings | None = None,
     boundary: Boundary | None = None,
     recipe: Recipe | None = None,
 ) -> Verdict:
     """Check `result` against the ONNX model that it was made from."""
-    with Child(onnxruntime.library) as their_side, Child(onnxruntime.library) as our_side:
-        from flow2onnx.verify.models.onnx_source import start_onnx
-
-        settings = settings or Settings()
-        try:
-            trial = _trial(start_onnx(original, their_side), settings)
-        except RunError as error:
-            return Verdict(Status.NOT_VERIFIED, str(error))
-        return _verdict(trial, trial.prepare, our_side, result, boundary, recipe, settings)
-
-
-def _trial(reference: Reference, settings: Settings) -> Trial:
-    given = None if settings.sample_inputs is None else user_feed(settings.sample_inputs, reference.specs)
-    return Trial(reference, reference.tolerance.overridden(settings.rtol, settings.atol), given)
-
-
-def _verdict(
-    trial: Trial,
-    wait: Callable[[], None],
-    child: Child,
-    model: Path | bytes,
-    boundary: Boundary | None,
-    recipe: Recipe | None,
-    settings: Settings,
-) -> Verdict:
-    reference, boundary = trial.reference, boundary or Boundary()
-
-    def locate(
-        sample: Sample, outputs: list[str], is_right: Callable[[Arrays], bool]
-    ) -> Cause | Excuse | None:
-        from flow2onnx.verify.locate.faulty_stage import Search
-
-        try:
-            with Child() as spare:
-                search = Search(reference, boundary, sample, outputs, is_right, settings.op_libraries, spare)
-                return search.cause(model, recipe)
-        except Exception as error:  # the mismatch stands, whatever keeps us from its cause
-            return Cause("unknown", f"the search for the cause failed: {as_run_error(error)}")
+    from flow2onnx.verify.models.onnx_source import onnx_source
 
     try:
-        candidate = Candidate(child, model, reference, boundary)
-    except Misfit as error:
-        return Verdict(Status.MISMATCH, str(error))
+        with Check(onnx_source(original), settings) as check:
+            check._wait()  # a file that fails to load is no mismatch if the original fails too
+            return check.run(result, boundary, recipe)
     except RunError as error:
-        reason = f"onnxruntime cannot load the file: {error}"
-        if isinstance(error, Stopped) or _LACKS_AN_OP.search(str(error)):
-            return Verdict(Status.NOT_VERIFIED, reason)
-        with suppress(RunError):
-            wait()
-            return Verdict(Status.MISMATCH, reason, cause=trial.cause_of_failure(locate))
-        return Verdict(Status.MISMATCH, reason)
-    try:
-        wait()
-    except RunError as error:
-        return Verdict(Status.NOT_VERIFIED, str(error), notes=("the file loads in onnxruntime",))
-    try:
-        return trial.judge(candidate.run, locate)
-    except RunError as error:
-        return Verdict(Status.NOT_VERIFIED, f"a runtime gave up during the check: {error}", reference.name)
+        return Verdict(Status.NOT_VERIFIED, str(error))

@@ -6,13 +6,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from flow2onnx.verify.compare.tolerances import distance, peak, typical
 from flow2onnx.verify.models.reference import Reference
 from flow2onnx.verify.runners import Array, Arrays
+from flow2onnx.verify.tolerances import distance, peak, typical
 from flow2onnx.verify.verdict import Difference, Status, Verdict
 
 _MARGIN = 3  # how many times its tolerance an output must vary by
-_MOST_EXCUSED = 0.25  # of the typical value: where most values are further off, the source is too touchy
+_MOST_EXCUSED = 0.25  # of the typical value: an output that is mostly further off is no evidence
 _CONSTANT = "is constant"
 
 

@@ -4,7 +4,7 @@ A deep network magnifies such a change, and a near tie falls either way. The fil
 that than the source is.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,68 +15,73 @@ from flow2onnx.errors import Flow2OnnxError
 from flow2onnx.readers.source import SourceNode
 from flow2onnx.verify.models.reference import Reference
 from flow2onnx.verify.models.tensorflow_graph import exported_program
-from flow2onnx.verify.runners import Array, Arrays
+from flow2onnx.verify.runners import Array, Arrays, onnxruntime
 from flow2onnx.verify.runners.child_process import Child, RunError
-from flow2onnx.verify.runners.onnxruntime import OnnxRunner
 from flow2onnx.verify.runners.tensorflow import TensorFlowRunner
 from flow2onnx.verify.samples.search import Sample
 
+Neighbourhood = tuple[Arrays, Sequence[Arrays]]  # outputs, and others that lie close by
 _PAIRS = 4
 _MOST_PARAMETERS = 8  # a shorter vector may hold the scales of a Resize, and is no weight
 
 
-def neighbourhoods(reference: Reference, sample: Sample) -> Iterator[tuple[Arrays, Sequence[Arrays]]]:
-    """Outputs, and ever more that lie close by. They come in opposite pairs, so that one crosses a tie."""
+def neighbourhoods(reference: Reference, sample: Sample) -> Iterator[Neighbourhood]:
+    """Each has more neighbours than the last. They come in opposite pairs, so that one crosses a tie."""
     neighbours: list[Arrays] = []
     with suppress(RunError):
         for seed in range(_PAIRS):
-            feeds = [_nudged_feed(reference, sample.feed, seed, sign) for sign in (1, -1)]
+            feeds = [_perturbed_feed(reference, sample.feed, seed, sign) for sign in (1, -1)]
             if all(feeds[0][name] is array for name, array in sample.feed.items()):
                 break
             neighbours += map(reference.run, feeds)
             yield sample.expected, neighbours
-    yield from _with_nudged_weights(reference, sample)
+    yield from _with_perturbed_weights(reference, sample)
 
 
-def _nudged_feed(reference: Reference, feed: Arrays, seed: int, sign: int) -> Arrays:
-    rng, tolerance, nudged = np.random.default_rng(seed), reference.tolerance, dict(feed)
+def _perturbed_feed(reference: Reference, feed: Arrays, seed: int, sign: int) -> Arrays:
+    rng, tolerance, perturbed = np.random.default_rng(seed), reference.tolerance, dict(feed)
     for name, array in feed.items():
         if isinstance(array, list):
             continue
         if name in tolerance.scales:
             steps = sign * rng.integers(-1, 2, array.shape)
             if array.dtype.kind == "f":
-                nudged[name] = np.asarray(array + steps * tolerance.scales[name], array.dtype)
+                perturbed[name] = np.asarray(array + steps * tolerance.scales[name], array.dtype)
             else:
                 info = np.iinfo(array.dtype)
-                nudged[name] = np.asarray(np.clip(array + steps, info.min, info.max), array.dtype)
-        elif array.dtype.kind == "f" and _has_fractions(array):
-            nudged[name] = _nudged(array, sign * tolerance.nudge, rng)
-    return nudged
+                perturbed[name] = np.asarray(np.clip(array + steps, info.min, info.max), array.dtype)
+        elif _has_fractions(array):
+            perturbed[name] = _perturbed(array, sign * tolerance.perturbation, rng)
+    return perturbed
 
 
 def _has_fractions(array: Array) -> bool:
     """Whole numbers may be ids or a mask, which no rounding touches."""
-    return bool((array != np.rint(array)).any())
+    return array.dtype.kind == "f" and bool((array != np.rint(array)).any())
 
 
-def _nudged(array: Array, size: float, rng: np.random.Generator) -> Array:
+def _perturbed(array: Array, size: float, rng: np.random.Generator) -> Array:
     return np.asarray(array * (1 + size * rng.standard_normal(array.shape, np.float32)), array.dtype)
 
 
-def _with_nudged_weights(reference: Reference, sample: Sample) -> Iterator[tuple[Arrays, Sequence[Arrays]]]:
+def _with_perturbed_weights(reference: Reference, sample: Sample) -> Iterator[Neighbourhood]:
     """For a model whose inputs are tokens or bytes, or whose first layers saturate."""
 
     def run(size: float, seed: int) -> Arrays:
         if source.provenance.format == "onnx":
-            child.load(OnnxRunner, _nudged_onnx(source.provenance.options["model"], size, seed), False)
+            child.load(
+                onnxruntime.Runner, _perturbed_onnx(source.provenance.options["model"], size, seed), False
+            )
         else:
-            nodes = _nudged_nodes(source.nodes, size, seed)
+            rng, nodes = np.random.default_rng(seed), dict(source.nodes)
+            for node in filter(_is_weight, source.nodes.values()):
+                value = _perturbed(node.attrs["value"], size, rng)
+                nodes[node.name] = replace(node, attrs={**node.attrs, "value": value})
             child.load(TensorFlowRunner, exported_program(replace(source, nodes=nodes)))
-        outputs: Arrays = child.call("run", sample.feed, patience=reference.patience)
+        outputs: Arrays = child.call("run", sample.feed, limits=reference.limits)
         return outputs
 
-    source, size = reference.graph.model, reference.tolerance.nudge
+    source, size = reference.graph.model, reference.tolerance.perturbation
     if source.provenance.format != "onnx" and not any(map(_is_weight, source.nodes.values())):
         return
     neighbours: list[Arrays] = []
@@ -89,21 +94,10 @@ def _with_nudged_weights(reference: Reference, sample: Sample) -> Iterator[tuple
 
 def _is_weight(node: SourceNode) -> bool:
     value = node.attrs.get("value")
-    return (
-        isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim > 1 and _has_fractions(value)
-    )
+    return isinstance(value, np.ndarray) and value.ndim > 1 and _has_fractions(value)
 
 
-def _nudged_nodes(nodes: Mapping[str, SourceNode], size: float, seed: int) -> dict[str, SourceNode]:
-    rng = np.random.default_rng(seed)
-
-    def nudged(node: SourceNode) -> SourceNode:
-        return replace(node, attrs={**node.attrs, "value": _nudged(node.attrs["value"], size, rng)})
-
-    return {name: nudged(node) if _is_weight(node) else node for name, node in nodes.items()}
-
-
-def _nudged_onnx(model: Path | bytes, size: float, seed: int) -> bytes:
+def _perturbed_onnx(model: Path | bytes, size: float, seed: int) -> bytes:
     """Vectors count too, as they are all the floats that a quantized model has."""
     import onnx
     from google.protobuf.message import EncodeError
@@ -112,9 +106,9 @@ def _nudged_onnx(model: Path | bytes, size: float, seed: int) -> bytes:
     rng = np.random.default_rng(seed)
     for tensor in proto.graph.initializer:
         array = onnx.numpy_helper.to_array(tensor)
-        if array.dtype.kind == "f" and array.size > _MOST_PARAMETERS and _has_fractions(array):
-            tensor.CopyFrom(onnx.numpy_helper.from_array(_nudged(array, size, rng), tensor.name))
+        if array.size > _MOST_PARAMETERS and _has_fractions(array):
+            tensor.CopyFrom(onnx.numpy_helper.from_array(_perturbed(array, size, rng), tensor.name))
     try:
         return proto.SerializeToString()
     except (EncodeError, ValueError) as error:
-        raise RunError("the model is too large to be nudged") from error
+        raise RunError("the model is too large to be perturbed") from error

@@ -1,1 +1,1 @@
-"""Finding the stage, the node and the handler that cause a mismatch."""
+"""Finding the stage and the op that cause a mismatch. Imports those stages, and `compare`."""

@@ -2,7 +2,6 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,16 +15,15 @@ from flow2onnx.onnx_file.encoder import encode
 from flow2onnx.optimizer import optimize
 from flow2onnx.optimizer.boundaries import make_channels_first
 from flow2onnx.targets import ONNXRUNTIME, lower
-from flow2onnx.verify.compare.outputs import Excuse
-from flow2onnx.verify.compare.tolerances import compare, relative_error
-from flow2onnx.verify.locate.first_divergence import Tracer
-from flow2onnx.verify.locate.inner_tensors import is_probeable, probe
+from flow2onnx.verify.compare.comparison import Ambiguity, Failure
+from flow2onnx.verify.locate.first_divergence import DivergenceSearch
+from flow2onnx.verify.locate.inner_tensors import compute, is_computed
 from flow2onnx.verify.models.candidate import Candidate, laid_out
 from flow2onnx.verify.models.reference import Reference
-from flow2onnx.verify.runners import Array, Arrays
+from flow2onnx.verify.runners import Array
 from flow2onnx.verify.runners.child_process import Child, RunError, Stopped
-from flow2onnx.verify.samples.search import Sample
 from flow2onnx.verify.settings import Boundary, Recipe
+from flow2onnx.verify.tolerances import compare, relative_error
 from flow2onnx.verify.verdict import Cause
 
 _RANKS = 256  # how many of a tensor's sorted values stand for it
@@ -35,13 +33,10 @@ _RANKS = 256  # how many of a tensor's sorted values stand for it
 class Search:
     reference: Reference
     boundary: Boundary
-    sample: Sample
-    outputs: Sequence[str]  # those that are off
-    is_right: Callable[[Arrays], bool]
-    op_libraries: Sequence[str]
+    failure: Failure
     child: Child
 
-    def cause(self, model: Path | bytes, recipe: Recipe | None) -> Cause | Excuse | None:
+    def cause(self, model: Path | bytes, recipe: Recipe | None) -> Cause | Ambiguity | None:
         if self._runs_right(model, self.boundary):
             return Cause(
                 "onnxruntime",
@@ -78,25 +73,27 @@ class Search:
 
     def _runs_right(self, model: Path | bytes, boundary: Boundary) -> bool:
         try:
-            candidate = Candidate(self.child, model, self.reference, boundary, optimized=False)
-            return self.is_right(candidate.run(self.sample.feed))
+            candidate = Candidate(self.child, model, self.reference, boundary, False)
+            return self.failure.is_right(candidate.run(self.failure.sample.feed))
         except Stopped:
             raise
         except RunError:
             return False
 
-    def _trace(self, opset: int) -> Cause | Excuse | None:
-        reference, (feed, expected) = self.reference, self.sample
+    def _trace(self, opset: int) -> Cause | Ambiguity | None:
+        reference, (feed, expected) = self.reference, self.failure.sample
         source, tolerance = reference.graph.model, reference.tolerance
         with Child(environment=reference.environment()) as theirs:
-            tracer = Tracer(reference.graph, opset, feed, tolerance, self.op_libraries, self.child, theirs)
-            cause, excuse, results = tracer.trace({name: source.outputs[name] for name in self.outputs})
+            search = DivergenceSearch(reference, opset, feed, self.child, theirs)
+            cause, ambiguity, results = search.trace(
+                {name: source.outputs[name] for name in self.failure.outputs}
+            )
         if cause:
             return cause
-        if excuse:
-            return Excuse(excuse, results)
-        if tracer.unchecked:
-            ops = ", ".join(sorted({source.nodes[ref.node].op for ref in tracer.unchecked}))
+        if ambiguity:
+            return Ambiguity(ambiguity, results)
+        if search.unchecked:
+            ops = ", ".join(sorted({source.nodes[ref.node].op for ref in search.unchecked}))
             return Cause(
                 "unknown",
                 f"every op that TensorFlow has agrees with it, which leaves rounding, the reader, and {ops}",
@@ -126,14 +123,14 @@ class Search:
 
     def _first_change(self, before: Builder, after: Builder) -> Origin | None:
         """A pass may lay a tensor out anew, so one counts as kept if any earlier one has its values."""
-        feed, limit = laid_out(self.sample.feed, self.boundary), self.reference.tolerance.relative
+        feed, limit = laid_out(self.failure.sample.feed, self.boundary), self.reference.tolerance.relative
         earlier = defaultdict(list)
-        for array in probe(before, _tensors(before), feed, self.child).arrays.values():
+        for array in compute(before, _tensors(before), feed, self.child)[0].values():
             earlier[array.size].append(_fingerprint(array))
         values, results = _tensors(after), dict(zip(after.model.output_names, after.model.graph.outputs))
         # Lowering changes the graph, so its edges are noted first.
         edges = {value: (value.node.origin, dependencies(value.node)) for value in values if value.node}
-        arrays, failing = probe(after, values, feed, self.child)
+        arrays, failing = compute(after, values, feed, self.child)
 
         def is_new(value: Value) -> bool:
             if value not in arrays:
@@ -141,7 +138,7 @@ class Search:
             mark = _fingerprint(arrays[value])
             return not any(relative_error(mark, other) <= limit for other in earlier[arrays[value].size])
 
-        pending, changed = [results[name] for name in self.outputs if name in results], set()
+        pending, changed = [results[name] for name in self.failure.outputs if name in results], set()
         while pending:
             if (value := pending.pop()) in edges and value not in changed and is_new(value):
                 changed.add(value)
@@ -150,7 +147,7 @@ class Search:
 
 
 def _tensors(b: Builder) -> list[Value]:
-    return [value for node in b.model.graph.nodes for value in node.outputs if is_probeable(b, value)]
+    return [value for node in b.model.graph.nodes for value in node.outputs if is_computed(b, value)]
 
 
 def _fingerprint(array: Array) -> Array:

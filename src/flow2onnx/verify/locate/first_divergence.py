@@ -6,6 +6,7 @@ An op is at fault only if TensorFlow's op gives something else on the very same 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +20,13 @@ from flow2onnx.readers.source import Ref, SourceInput, SourceModel, SourceNode
 from flow2onnx.targets import ONNXRUNTIME
 from flow2onnx.translate.registry import Handler
 from flow2onnx.translate.translator import translate
-from flow2onnx.verify.compare.tolerances import Tolerance, compare, relative_error
-from flow2onnx.verify.locate.inner_tensors import fetch, is_probeable, probe
-from flow2onnx.verify.models.flat_graph import Inlined
+from flow2onnx.verify.locate.inner_tensors import compute, fetch, is_computed
+from flow2onnx.verify.models.reference import Reference
 from flow2onnx.verify.models.tensorflow_graph import exported_program
 from flow2onnx.verify.runners import Array, Arrays
 from flow2onnx.verify.runners.child_process import Child
 from flow2onnx.verify.runners.tensorflow import TensorFlowRunner
+from flow2onnx.verify.tolerances import compare, relative_error
 from flow2onnx.verify.verdict import Cause
 
 _PASS_ON = ("Const", "VarHandleOp", "VariableV2", "Variable", "Identity", "IdentityN", "ReadVariableOp")
@@ -33,7 +34,7 @@ _STEPWISE = ("Floor", "Ceil", "Round", "Rint", "Sign", "FakeQuant", "Quantize", 
 _MOST_TIES = 12
 _MOST_SUSPECTS = 12
 _JUMP = 3  # how many times the error of its inputs that of an op's output must be
-_FAINT = 0.1  # the share of the tolerance from which an error may be the seed of a mismatch
+_NOTICEABLE = 0.1  # the share of the tolerance from which an error may be the seed of a mismatch
 
 
 class _Step(NamedTuple):
@@ -45,17 +46,15 @@ class _Step(NamedTuple):
 
 class Finding(NamedTuple):
     cause: Cause | None  # None if the raw output matches the graph as read, once ties fall the same way
-    excuse: str
+    ambiguity: str
     outputs: Arrays  # of the graph as read, with ties falling as they do in onnxruntime
 
 
 @dataclass
-class Tracer:
-    graph: Inlined
+class DivergenceSearch:
+    reference: Reference
     opset: int
     feed: Arrays
-    tolerance: Tolerance
-    op_libraries: Sequence[str]
     ours: Child
     theirs: Child
     unchecked: dict[Ref, Array] = field(default_factory=dict)  # our results of the ops that TensorFlow lacks
@@ -63,12 +62,12 @@ class Tracer:
     @property
     def tensors(self) -> Arrays:
         """The feed, by TensorFlow's names."""
-        fed = {i.ref: self.feed[i.name] for i in self.graph.model.inputs if i.name in self.feed}
+        fed = {i.ref: self.feed[i.name] for i in self.reference.graph.model.inputs if i.name in self.feed}
         return {str(ref): array for ref, array in (fed | self.unchecked).items()}
 
     def trace(self, outputs: Mapping[str, Ref], prefix: str = "") -> Finding:
         """Only nodes whose names begin with `prefix` come into question."""
-        model = replace(self.graph.model, outputs=outputs)
+        model = replace(self.reference.graph.model, outputs=outputs)
         seen: dict[str, _Step] = {}  # a graph may be translated several times, of which the last counts
         with suppress(Flow2OnnxError):  # a loop's body may end in what no model can return
             translate(
@@ -76,22 +75,23 @@ class Tracer:
             )
         steps = [step for path, step in seen.items() if path == step.node.name and path in model.nodes]
         b = next(item.builder for step in steps[::-1] for item in step.outputs if isinstance(item, Value))
-        needed = self.graph.upstream(outputs.values())
+        assert isinstance(b, Builder)
+        needed = self.reference.graph.upstream(outputs.values())
         values = {
             ref: item
             for step in steps
             for index, item in enumerate(step.outputs)
             if (ref := Ref(step.node.name, index)) in needed and step.node.op not in _PASS_ON
             if isinstance(item, Value)
-            and (item.is_const or is_probeable(b, item) or item in b.model.graph.inputs)
+            and (item.is_const or is_computed(b, item) or item in b.model.graph.inputs)
         }
         arrays, failing = self._compute(b, list(values.values()))
         ours = {ref: arrays[value] for ref, value in values.items() if value in arrays}
         wanted = {str(ref): ref for ref in [*values, *outputs.values()]}
         runnable = self._within_tensorflow(replace(model, outputs=wanted), ours)
-        self.theirs.load(TensorFlowRunner, exported_program(runnable), self.op_libraries)
+        self.theirs.load(TensorFlowRunner, exported_program(runnable), self.reference.op_libraries)
         steps = [step for step in steps if step.node.name.startswith(prefix)]
-        comparison = _Comparison(self, steps, values, arrays, ours)
+        comparison = _TensorComparison(self, steps, values, arrays, ours, self.reference.tolerance.relative)
         finding = comparison.run(list(map(str, ours)), {} if prefix else outputs)
         culprit = next((step for step in steps if failing and step.node.name == failing.name), None)
         if culprit and not (finding.cause and finding.cause.kind == "handler"):
@@ -116,20 +116,18 @@ class Tracer:
     def _compute(self, b: Builder, values: list[Value]) -> tuple[dict[Value, Array], Origin | None]:
         given = {value: self.feed[value.name] for value in b.model.graph.inputs if value.name in self.feed}
         constants = {value: value.array() for value in values if value.is_const}
-        arrays, failing = probe(
-            b, [value for value in values if is_probeable(b, value)], self.feed, self.ours
-        )
+        computed = [value for value in values if is_computed(b, value)]
+        arrays, failing = compute(b, computed, self.feed, self.ours)
         return arrays | given | constants, failing
 
     def blame(self, step: _Step, fault: str) -> Cause:
         node = step.node
-        for body in self.graph.bodies.get(node.name, ()):
+        for body in self.reference.graph.bodies.get(node.name, ()):
             inner = self.trace({str(ref): ref for ref in body.results}, body.prefix).cause
             if inner and inner.kind == "handler":
                 return inner
-        has_hidden_parts = node.name in self.graph.bodies or not all(
-            isinstance(item, Value) for item in step.inputs
-        )
+        reads_tensors = all(isinstance(item, Value) for item in step.inputs)
+        has_hidden_parts = node.name in self.reference.graph.bodies or not reads_tensors
         doubt = ", or one whose result cannot be looked into" if has_hidden_parts else ""
         description = (
             f"the first tensor to diverge is that of the {node.op} op {node.name!r}, which on the same inputs"
@@ -139,41 +137,39 @@ class Tracer:
 
 
 @dataclass
-class _Comparison:
-    tracer: Tracer
+class _TensorComparison:
+    search: DivergenceSearch
     steps: Sequence[_Step]
     values: Mapping[Ref, Value]
     arrays: Mapping[Value, Array]
     ours: Mapping[Ref, Array]
+    limit: float  # of the relative error
 
     def run(self, tensors: list[str], outputs: Mapping[str, Ref]) -> Finding:
-        tracer, limit = self.tracer, self.tracer.tolerance.relative
-        feed = tracer.tensors
+        search, limit = self.search, self.limit
+        feed = search.tensors
         ties: list[str] = []
         while True:
-            theirs = fetch(tracer.theirs, feed, list(dict.fromkeys([*tensors, *map(str, outputs.values())])))
+            theirs = fetch(search.theirs, feed, list(dict.fromkeys([*tensors, *map(str, outputs.values())])))
             results = {name: theirs[str(ref)] for name, ref in outputs.items() if str(ref) in theirs}
             errors = {r: relative_error(a, theirs[str(r)]) for r, a in self.ours.items() if str(r) in theirs}
-            faint: list[tuple[float, _Step, str]] = []
+            candidates: list[tuple[float, _Step, str]] = []
             for step, error in self._suspects(errors):
                 own_error, fault = self._alone(step, feed)
                 is_open = own_error > limit and self._is_left_open(step)
                 if own_error > limit and not is_open:
-                    return Finding(tracer.blame(step, fault), "", results)
+                    return Finding(search.blame(step, fault), "", results)
                 if error > limit and (is_open or self._is_stepwise(step)) and len(ties) < _MOST_TIES:
-                    ties.append(
-                        f"the {step.node.op} op {step.node.name!r} met a tie, which may fall either way"
-                    )
+                    node = step.node
+                    ties.append(f"the {node.op} op {node.name!r} met a tie, which may fall either way")
                     feed |= {str(ref): self.ours[ref] for ref in self._refs(step)}
                     break
-                faint.append((own_error, step, fault))
+                candidates.append((own_error, step, fault))
             else:
                 if all(errors.get(ref, 0) <= limit for ref in self._last(outputs)):
                     return Finding(None, "".join(ties[:1]), results)
-                own_error, step, fault = max(
-                    faint, key=lambda entry: entry[0], default=(0, self.steps[0], "")
-                )
-                cause = tracer.blame(step, fault) if own_error > _FAINT * limit else self._growth(errors)
+                own_error, step, fault = max(candidates, key=itemgetter(0), default=(0, self.steps[0], ""))
+                cause = search.blame(step, fault) if own_error > _NOTICEABLE * limit else self._growth(errors)
                 return Finding(cause, "", results)
 
     def _refs(self, step: _Step) -> list[Ref]:
@@ -183,7 +179,9 @@ class _Comparison:
     def _last(self, outputs: Mapping[str, Ref]) -> Iterator[Ref]:
         """The tensors that the outputs are, behind any ops that only pass them on."""
         for ref in outputs.values():
-            while ref not in self.values and (node := self.tracer.graph.model.nodes[ref.node]).inputs:
+            while (
+                ref not in self.values and (node := self.search.reference.graph.model.nodes[ref.node]).inputs
+            ):
                 if node.op not in _PASS_ON:
                     break
                 ref = node.inputs[ref.output]
@@ -191,16 +189,14 @@ class _Comparison:
 
     def _suspects(self, errors: Mapping[Ref, float]) -> Iterator[tuple[_Step, float]]:
         """The ops at which the error jumps, or first passes the tolerance."""
-        limit, worst, count = self.tracer.tolerance.relative, 0.0, 0
+        limit, worst, count = self.limit, 0.0, 0
         by_value: dict[object, float] = {}
         for step in self.steps:
-            before = max(
-                (by_value.get(item, 0.0) for item in step.inputs if isinstance(item, Value)), default=0
-            )
+            before = max((by_value.get(x, 0.0) for x in step.inputs if isinstance(x, Value)), default=0)
             own = {self.values[ref]: errors[ref] for ref in self._refs(step) if ref in errors}
             error = max(own.values(), default=0.0)
             by_value.update(own.items())
-            is_jump = error > _FAINT * limit and error > _JUMP * before
+            is_jump = error > _NOTICEABLE * limit and error > _JUMP * before
             if (is_jump and (count < _MOST_SUSPECTS or error > limit)) or error > limit >= worst:
                 count += 1
                 if count < 3 * _MOST_SUSPECTS:
@@ -210,12 +206,12 @@ class _Comparison:
     def _alone(self, step: _Step, feed: Arrays) -> tuple[float, str]:
         """The op's own error, and what it consists in."""
         given = {str(ref): array for ref, array in self._inputs(step).items()}
-        theirs = fetch(self.tracer.theirs, feed | given, [str(ref) for ref in self._refs(step)])
+        theirs = fetch(self.search.theirs, feed | given, [str(ref) for ref in self._refs(step)])
         pairs = [(self.ours[ref], theirs[str(ref)]) for ref in self._refs(step) if str(ref) in theirs]
         if not pairs:
             return 0.0, ""
         worst = max(pairs, key=lambda pair: relative_error(*pair))
-        strict = self.tracer.tolerance.overridden(_FAINT * self.tracer.tolerance.relative, None)
+        strict = self.search.reference.tolerance.overridden(_NOTICEABLE * self.limit, None)
         return relative_error(*worst), compare("", *worst, strict).detail
 
     def _inputs(self, step: _Step) -> dict[Ref, Array]:
@@ -243,7 +239,7 @@ class _Comparison:
         return self._is_stepwise(step) and not all(np.isfinite(array).all() for array in floats)
 
     def _growth(self, errors: Mapping[Ref, float]) -> Cause | None:
-        limit = self.tracer.tolerance.relative
+        limit = self.limit
         for count, step in enumerate(self.steps):
             if (error := max((errors.get(ref, 0) for ref in self._refs(step)), default=0)) > limit:
                 node, earlier = step.node, sum(s.node.op not in _PASS_ON for s in self.steps[:count])

@@ -1,8 +1,7 @@
 """The inner tensors of a graph that is being built, and those of a source in TensorFlow."""
 
 import bisect
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from flow2onnx.builder import Builder
 from flow2onnx.ir import Value
@@ -10,19 +9,14 @@ from flow2onnx.ir.dtypes import UNKNOWN
 from flow2onnx.ir.graph import Origin
 from flow2onnx.onnx_file.encoder import encode
 from flow2onnx.targets import ONNXRUNTIME, lower
-from flow2onnx.verify.runners import Array, Arrays
+from flow2onnx.verify.runners import Array, Arrays, onnxruntime
 from flow2onnx.verify.runners.child_process import Child, RunError, Stopped
-from flow2onnx.verify.runners.onnxruntime import OnnxRunner
 
+Tensors = dict[Value, Array]
 _MOST_FAILURES = 40
 
 
-class Probe(NamedTuple):
-    arrays: dict[Value, Array]
-    failing: Origin | None  # of the first node that onnxruntime fails on; no later tensor is known
-
-
-def is_probeable(b: Builder, value: object) -> bool:
+def is_computed(b: Builder, value: object) -> bool:
     """Whether this is a tensor that the main graph computes."""
     if not isinstance(value, Value) or value.dtype is UNKNOWN or value.type_proto:
         return False
@@ -31,17 +25,17 @@ def is_probeable(b: Builder, value: object) -> bool:
     return value.node is not None and value.node.graph is b.model.graph
 
 
-def probe(b: Builder, values: Iterable[Value], feed: Arrays, child: Child) -> Probe:
-    """Uses `b` up."""
+def compute(b: Builder, values: list[Value], feed: Arrays, child: Child) -> tuple[Tensors, Origin | None]:
+    """The arrays of `values`, up to the first node that fails, and that node's origin. This ruins `b`."""
     model, graph = b.model, b.model.graph
-    named = {f"probe {index}": value for index, value in enumerate(dict.fromkeys(values))}
+    named = {f"tensor {index}": value for index, value in enumerate(dict.fromkeys(values))}
     first = len(graph.outputs)
     for name, value in named.items():
         b.output(value, name)
     del graph.sink.inputs[:first], model.output_names[:first]
     lower(b, ONNXRUNTIME)
     nodes, outputs = graph.nodes, dict(zip(named, graph.outputs))
-    arrays: dict[Value, Array] = {}
+    arrays: Tensors = {}
 
     def fails(count: int) -> bool:
         graph.nodes = nodes[:count]
@@ -51,7 +45,7 @@ def probe(b: Builder, values: Iterable[Value], feed: Arrays, child: Child) -> Pr
         if not model.output_names:
             return False
         try:
-            child.load(OnnxRunner, bytes(encode(model)), False)
+            child.load(onnxruntime.Runner, bytes(encode(model)), False)
             arrays.update((named[name], array) for name, array in child.call("run", feed).items())
         except Stopped:
             raise
@@ -60,9 +54,9 @@ def probe(b: Builder, values: Iterable[Value], feed: Arrays, child: Child) -> Pr
         return False
 
     if not fails(len(nodes)):
-        return Probe(arrays, None)
+        return arrays, None
     count = bisect.bisect_left(range(len(nodes)), True, key=fails)
-    return Probe(arrays, nodes[count - 1].origin)
+    return arrays, nodes[count - 1].origin
 
 
 def fetch(child: Child, feed: Arrays, tensors: Sequence[str]) -> Arrays:

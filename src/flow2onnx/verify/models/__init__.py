@@ -1,1 +1,1 @@
-"""The two sides of a check, the source and the ONNX file, as things that can be run."""
+"""The source and the ONNX file as things to run. Imports the runners, tolerances and samples."""

@@ -1,20 +1,19 @@
 """An ONNX model in onnxruntime, made to take and give what its source does."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 import numpy as np
 
 from flow2onnx.readers.source import spellings_of
-from flow2onnx.verify.compare.tolerances import form
 from flow2onnx.verify.models.reference import Reference
-from flow2onnx.verify.runners import Array, Arrays, rounds
+from flow2onnx.verify.runners import Array, Arrays, has_shape, rounds
 from flow2onnx.verify.runners.child_process import Child, RunError
-from flow2onnx.verify.runners.onnxruntime import Interface, OnnxRunner, Port
+from flow2onnx.verify.runners.onnxruntime import Interface, Model, Port, Runner
 from flow2onnx.verify.settings import Boundary
+from flow2onnx.verify.tolerances import form
 
 
-class Misfit(RunError):
+class InterfaceMismatch(RunError):
     """The file's inputs or outputs are not the source's."""
 
 
@@ -22,16 +21,10 @@ class Candidate:
     """Takes the place of what `child` ran before. Raises `RunError` if onnxruntime cannot load the model."""
 
     def __init__(
-        self,
-        child: Child,
-        model: Path | bytes,
-        reference: Reference,
-        boundary: Boundary,
-        *,
-        optimized: bool = True,
+        self, child: Child, model: Model, reference: Reference, boundary: Boundary, optimize: bool = True
     ) -> None:
-        child.load(OnnxRunner, model, optimized)
-        self._child, self._patience, self._boundary = child, reference.patience, boundary
+        child.load(Runner, model, optimize)
+        self._child, self._limits, self._boundary = child, reference.limits, boundary
         source = reference.graph.model
         self._state: Mapping[str, str] = source.provenance.options.get("state", {})
         interface: Interface = child.call("interface")
@@ -39,7 +32,7 @@ class Candidate:
         self._inputs = _ports(inputs, boundary.renamed_inputs, interface.inputs + interface.defaults, "input")
         self._outputs = _ports(source.outputs, boundary.renamed_outputs, interface.outputs, "output")
         if unfed := [port.name for port in interface.inputs if port not in self._inputs.values()]:
-            raise Misfit(f"the file has an input {unfed[0]!r}, which the source lacks")
+            raise InterfaceMismatch(f"the file has an input {unfed[0]!r}, which the source lacks")
 
     def run(self, feed: Arrays) -> Arrays:
         state: Arrays = {}
@@ -51,22 +44,23 @@ class Candidate:
     def _run_once(self, feed: Arrays) -> Arrays:
         boundary = self._boundary
         sent = {self._inputs[name].name: array for name, array in laid_out(feed, boundary).items()}
-        received: Arrays = self._child.call("run", sent, patience=self._patience)
+        received: Arrays = self._child.call("run", sent, limits=self._limits)
         results: Arrays = {}
         for name, port in self._outputs.items():
             array = received[port.name]
-            if port.type.startswith("tensor"):
-                _check_declaration(port, array)
-            else:
+            if not port.type.startswith("tensor"):
                 items = (key for key in received if key.startswith(f"{port.name}["))
                 results |= {name + key.removeprefix(port.name): received[key] for key in items}
+            elif port.shape and not has_shape(array, port.shape):  # of which onnxruntime only warns
+                declared = f"the file declares its output {port.name!r} as {port.shape}"
+                raise InterfaceMismatch(f"{declared}, but gives {form(array)}")
             results[name] = _moved(array, 1, -1) if _is_among(name, boundary.outputs_as_nchw) else array
         return results
 
 
 def laid_out(feed: Arrays, boundary: Boundary) -> Arrays:
-    moved = {name for name in feed if _is_among(name, boundary.inputs_as_nchw)}
-    return {name: _moved(array, -1, 1) if name in moved else array for name, array in feed.items()}
+    moved = boundary.inputs_as_nchw
+    return {name: _moved(x, -1, 1) if _is_among(name, moved) else x for name, x in feed.items()}
 
 
 def _is_among(name: str, names: Iterable[str]) -> bool:
@@ -78,7 +72,7 @@ def _ports(names: Iterable[str], renamed: Mapping[str, str], ports: list[Port], 
     for name in names:
         wanted = renamed.get(name, name)
         if not (matches := [by_name[each] for each in spellings_of(wanted) if each in by_name]):
-            raise Misfit(
+            raise InterfaceMismatch(
                 f"the file has no {role} {wanted!r}, only {', '.join(map(repr, by_name)) or 'none'};"
                 f" if it has another name for it, pass --rename-{role}s"
             )
@@ -88,12 +82,3 @@ def _ports(names: Iterable[str], renamed: Mapping[str, str], ports: list[Port], 
 
 def _moved(array: Array, source: int, target: int) -> Array:
     return np.ascontiguousarray(np.moveaxis(array, source, target)) if array.ndim > 2 else array
-
-
-def _check_declaration(port: Port, array: Array) -> None:
-    """onnxruntime only warns of this, and whoever reads the file relies on it."""
-    is_true = len(port.shape) == array.ndim and all(
-        dim == size for dim, size in zip(port.shape, array.shape) if isinstance(dim, int)
-    )
-    if port.shape and not is_true:
-        raise Misfit(f"the file declares its output {port.name!r} as {port.shape}, but gives {form(array)}")

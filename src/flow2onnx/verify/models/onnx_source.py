@@ -1,51 +1,40 @@
 """An ONNX model as the reference, for checking what the optimizer made of it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 
 from flow2onnx.readers.source import Provenance, Ref, SourceInput, SourceModel, SourceNode
-from flow2onnx.verify.compare.tolerances import QUANTIZED
-from flow2onnx.verify.models.reference import Reference, describe_source
 from flow2onnx.verify.runners import Array
-from flow2onnx.verify.runners.child_process import Child, RunError
-from flow2onnx.verify.runners.onnxruntime import OnnxRunner
+from flow2onnx.verify.runners.child_process import RunError
 
 _SMALL = 4096  # elements; of a larger weight only the shape tells anything
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
+_EIGHT_BITS = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
 
 
-def start_onnx(model: Path | bytes, child: Child) -> Reference:
+def onnx_source(model: Path | bytes) -> SourceModel:
     """Raises `RunError` with the reason if the model cannot be the reference."""
     try:
-        child.load(OnnxRunner, model, False)
-    except RunError as error:
+        graph = onnx.load_from_string(model if isinstance(model, bytes) else model.read_bytes()).graph
+    except DecodeError as error:
         raise RunError(f"onnxruntime cannot load the original: {error}") from error
-    graph = onnx.load_from_string(model if isinstance(model, bytes) else model.read_bytes()).graph
     defaults = {tensor.name for tensor in graph.initializer}
     ports = [port for port in graph.input if port.name not in defaults]
     nodes = {node.name: node for node in _nodes(graph)}
-    inputs = [_input(port) for port in ports]
+    quantized = [port for port in (*ports, *graph.output) if port.type.tensor_type.elem_type in _EIGHT_BITS]
+    options = {
+        "model": model,
+        "sequences": [port.name for port in ports if "sequence_type" in str(port.type)],
+        "quantized": any(node.op in _QUANTIZERS for node in nodes.values()),
+        "steps": {port.name: (1.0, 0) for port in quantized},
+    }
     outputs = {port.name: Ref(port.name) for port in graph.output}
-    reference = describe_source(
-        SourceModel(nodes, inputs, outputs, Provenance("onnx", options={"model": model}))
-    )
-    reference.specs = [
-        replace(spec, is_sequence="sequence_type" in str(port.type))
-        for spec, port in zip(reference.specs, ports)
-    ]
-    if any(node.op in _QUANTIZERS for node in nodes.values()):
-        ends = [
-            port for port in (*ports, *graph.output) if port.type.tensor_type.elem_type in (2, 3)
-        ]  # 8 bits
-        reference.tolerance = replace(QUANTIZED, scales={port.name: 1.0 for port in ends})
-    reference.name, reference.run = "the original", partial(child.call, "run", patience=reference.patience)
-    return reference
+    return SourceModel(nodes, [_input(port) for port in ports], outputs, Provenance("onnx", options=options))
 
 
 def _input(port: onnx.ValueInfoProto) -> SourceInput:

@@ -1,22 +1,18 @@
 """The source as something to run, with what a comparison must know about it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
-from flow2onnx.errors import Flow2OnnxError
 from flow2onnx.readers.source import Ref, SourceModel, SourceNode
-from flow2onnx.verify.compare.tolerances import BRAIN_FLOAT, FULL, HALF, QUANTIZED, Tolerance
-from flow2onnx.verify.models import safety
 from flow2onnx.verify.models.flat_graph import Inlined, inline
-from flow2onnx.verify.models.tensorflow_graph import exported_program, original_program
-from flow2onnx.verify.runners import Arrays, Run, tensorflow, tflite
-from flow2onnx.verify.runners.child_process import PATIENCE_SECONDS, Child, Missing, RunError, as_run_error
-from flow2onnx.verify.runners.tfjs import TfjsRunner
+from flow2onnx.verify.runners import Run
+from flow2onnx.verify.runners.child_process import Child, Limits
 from flow2onnx.verify.samples.hints import find_hints
 from flow2onnx.verify.samples.values import Spec
+from flow2onnx.verify.tolerances import BFLOAT16, FULL, HALF, QUANTIZED, Tolerance
 
 _LARGE_WEIGHTS = 2**20  # elements
 _LARGE_INPUTS = 2**15
@@ -30,7 +26,8 @@ class Reference:
     graph: Inlined
     specs: Sequence[Spec]
     tolerance: Tolerance
-    name: str = ""
+    op_libraries: Sequence[str] = ()
+    name: str = ""  # of the runtime
     run: Run = field(init=False)
     caveat: str = ""  # why even a match does not verify the file
 
@@ -44,8 +41,8 @@ class Reference:
         )
 
     @property
-    def patience(self) -> float:
-        return PATIENCE_SECONDS if self.is_large else _QUICK_SECONDS
+    def limits(self) -> Limits:
+        return Limits() if self.is_large else Limits(_QUICK_SECONDS)
 
     def environment(self, *, is_fast: bool = False) -> dict[str, str]:
         """For TensorFlow. Its oneDNN kernels invent a result for an image that is smaller than a window."""
@@ -56,9 +53,7 @@ class Reference:
     def find(self, is_wanted: Callable[[SourceNode], bool], output: str | None = None) -> SourceNode | None:
         """Any such node, or one that `output` is computed from."""
         nodes = self.graph.model.nodes
-        names = (
-            nodes if output is None else sorted({ref.node for ref in self._upstream(output)} & nodes.keys())
-        )
+        names = sorted({ref.node for ref in self._upstream(output)} & nodes.keys()) if output else nodes
         return next((nodes[name] for name in names if is_wanted(nodes[name])), None)
 
     def depends_on_inputs(self, output: str) -> bool:
@@ -71,6 +66,17 @@ class Reference:
         return self.graph.upstream(refs)
 
 
+@dataclass(frozen=True)
+class Runtime:
+    """How the sources of one format are run."""
+
+    name: str
+    start: Callable[[Reference, SourceModel, Child], None]  # loads a runner, or replaces `Reference.run`
+    preload: Callable[[], object] | None = None  # what the child imports before it is told of the model
+    falls_back: bool = False  # without it, TensorFlow runs the graph as read
+    is_in_process: bool = False
+
+
 def _needs_onednn(node: SourceNode) -> bool:
     """Whether TensorFlow's plain kernels cannot run the op, or misplace its windows."""
     attrs = node.attrs
@@ -79,19 +85,26 @@ def _needs_onednn(node: SourceNode) -> bool:
     return skips or is_dilated_transpose or str(attrs.get("data_format")).startswith("NC")
 
 
-def describe_source(source: SourceModel) -> Reference:
+def describe_source(source: SourceModel, op_libraries: Sequence[str] = ()) -> Reference:
     graph, options = inline(source), source.provenance.options
-    hints = find_hints(graph.model)
+    hints, sequences = find_hints(graph.model), options.get("sequences", ())
     fed = [i for i in source.inputs if i.name not in options.get("state", ())]
-    specs = [Spec(i.name, i.dtype, i.shape, hints[i.name]) for i in fed]
+    specs = [Spec(i.name, i.dtype, i.shape, hints[i.name], i.name in sequences) for i in fed]
+    return Reference(graph, specs, _tolerance(graph.model), op_libraries)
+
+
+def _tolerance(source: SourceModel) -> Tolerance:
+    """That of the lowest precision that the model computes in. Weights that are only stored don't count."""
+    options = source.provenance.options
     if options.get("quantized"):
         scales = {name: scale for name, (scale, _) in options["steps"].items()}
-        return Reference(graph, specs, replace(QUANTIZED, scales=_input_steps(graph.model) | scales))
-    types = {str(node.attrs.get(key)) for node in graph.model.nodes.values() for key in _computed_types(node)}
-    types |= {str(spec.dtype) for spec in specs}
-    return Reference(
-        graph, specs, BRAIN_FLOAT if "bfloat16" in types else HALF if "float16" in types else FULL
-    )
+        return replace(QUANTIZED, scales=_input_steps(source) | scales)
+    nodes = (node for node in source.nodes.values() if node.op != "Identity")
+    types = {str(node.attrs.get("DstT" if node.op == "Cast" else "T")) for node in nodes}
+    types |= {str(i.dtype) for i in source.inputs}
+    if "bfloat16" in types:
+        return BFLOAT16
+    return HALF if "float16" in types else FULL
 
 
 def _input_steps(source: SourceModel) -> dict[str, float]:
@@ -99,77 +112,3 @@ def _input_steps(source: SourceModel) -> dict[str, float]:
     quantizers = (node for node in source.nodes.values() if node.op == "TfliteQuantize")
     steps = {node.inputs[0]: float(node.attrs["scale"].max()) for node in quantizers}
     return {i.name: steps[i.ref] for i in source.inputs if i.ref in steps}
-
-
-def _computed_types(node: SourceNode) -> Iterator[str]:
-    """Weights that are only stored in half precision lose nothing more."""
-    if node.op == "Cast":
-        yield "DstT"
-    elif node.op != "Identity":
-        yield "T"
-
-
-def library_of(source: SourceModel) -> Callable[[], object] | None:
-    """What a child can load before it is told about the model."""
-    if "run" in source.provenance.options or source.provenance.format == "tfjs":
-        return None
-    return tflite.library if source.provenance.format == "tflite" else tensorflow.library
-
-
-def start(reference: Reference, source: SourceModel, child: Child, op_libraries: Sequence[str]) -> None:
-    """Give `reference` the source's own runtime. If that fails, TensorFlow with the graph as read may do."""
-    safety.refuse_unsafe(safety.all_nodes(source))
-    reference.run = partial(child.call, "run", patience=reference.patience)
-    provenance = source.provenance
-    if provenance.format in ("tflite", "tfjs"):
-        try:
-            (_start_tflite if provenance.format == "tflite" else _start_tfjs)(reference, source, child)
-            return
-        except RunError as error:
-            reference.caveat = (
-                str(error) if isinstance(error, Missing) else f"{reference.name} fails: {error}"
-            )
-            if provenance.options.get("state") or provenance.options.get("quantized"):
-                raise Missing(reference.caveat) from error
-    reference.name = "Keras" if provenance.format == "keras" else "TensorFlow"
-    if run := provenance.options.get("run"):
-        reference.run = partial(_run_here, run, list(source.outputs))
-        return
-    try:
-        is_own_graph = provenance.files and not reference.caveat
-        program = (original_program(source) if is_own_graph else None) or exported_program(source)
-        child.load(tensorflow.TensorFlowRunner, program, op_libraries)
-    except (RunError, Flow2OnnxError) as error:
-        if reference.caveat or isinstance(error, Missing | safety.Unsafe):
-            raise Missing(reference.caveat or str(error)) from error
-        raise RunError(f"TensorFlow cannot load the source: {error}") from error
-
-
-def _run_here(run: Run, outputs: Sequence[str], feed: Arrays) -> Arrays:
-    """A model in memory cannot go to another process."""
-    from flow2onnx.readers.frameworks import quiet
-
-    try:
-        with quiet():
-            results = run(feed)
-    except Exception as error:
-        raise as_run_error(error) from error
-    return {name: results[name] for name in outputs}
-
-
-def _start_tflite(reference: Reference, source: SourceModel, child: Child) -> None:
-    reference.name, options = "TensorFlow Lite", source.provenance.options
-    child.load(tflite.TfliteRunner, source.provenance.path, options)
-    if options["dequantize"]:
-        dtypes, steps = child.call("input_dtypes"), options["steps"]
-        reference.specs = [
-            replace(spec, grid=(*steps[spec.name], dtypes[spec.name])) if spec.name in steps else spec
-            for spec in reference.specs
-        ]
-
-
-def _start_tfjs(reference: Reference, source: SourceModel, child: Child) -> None:
-    reference.name, options = "TensorFlow.js", source.provenance.options
-    inputs = options.get("inputs") or {i.name: i.name for i in source.inputs}
-    outputs = options.get("outputs") or {name: name for name in source.outputs}
-    child.load(TfjsRunner, source.provenance.path, options["layers"], inputs, outputs)

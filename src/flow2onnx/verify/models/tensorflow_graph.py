@@ -21,7 +21,7 @@ _READERS = (*_RESTORES, "InitializeTableFromTextFile", "InitializeTableFromTextF
 
 
 def exported_program(source: SourceModel) -> Program:
-    return Program(to_graph_def(source), *_tensors(source))
+    return Program(to_graph_def(source), _config(), *_tensors(source))
 
 
 def original_program(source: SourceModel) -> Program | None:
@@ -30,18 +30,17 @@ def original_program(source: SourceModel) -> Program | None:
     Raises `Unsafe` if anything that would run reaches outside the model.
     """
     provenance = source.provenance
-    main_file = provenance.files[0]
-    if provenance.options.get("concrete_function") is not None:
+    if not provenance.files or provenance.options.get("concrete_function") is not None:
         return None
+    main_file = provenance.files[0]
     if provenance.format == "saved_model":
         meta = choose_meta_graph(read_message("SavedModel", main_file), provenance.options["tags"], main_file)
     else:
         meta = read_message("MetaGraphDef", main_file) if provenance.format == "checkpoint" else None
     graph_def = read_message("GraphDef", main_file) if meta is None else meta.graph_def
     graph = Graph(graph_def)
-    if any(
-        ref.node not in graph.nodes for ref in [*source.outputs.values(), *(i.ref for i in source.inputs)]
-    ):
+    ends = [*source.outputs.values(), *(i.ref for i in source.inputs)]
+    if any(ref.node not in graph.nodes for ref in ends):
         return None
 
     paths: dict[str, str] = {}
@@ -62,13 +61,22 @@ def original_program(source: SourceModel) -> Program | None:
     present = {node.name for node in kept.node}
     fed = {f"{name}:0": path for name, path in paths.items() if name in present}
     steps = [step for step in (restore, initializers) if step]
-    return Program(kept.SerializeToString(), *_tensors(source), steps, fed)
+    return Program(kept.SerializeToString(), _config(), *_tensors(source), steps, fed)
 
 
 def _tensors(source: SourceModel) -> tuple[dict[str, str], dict[str, str]]:
-    return {i.name: str(i.ref) for i in source.inputs}, {
-        name: str(ref) for name, ref in source.outputs.items()
-    }
+    outputs = {name: str(ref) for name, ref in source.outputs.items()}
+    return {i.name: str(i.ref) for i in source.inputs}, outputs
+
+
+def _config() -> bytes:
+    """Functions are inlined, and nothing else is optimized: that takes longer than our few runs."""
+    config = schema.new("ConfigProto")
+    config.allow_soft_placement = True
+    config.graph_options.optimizer_options.opt_level = -1  # L0
+    config.graph_options.optimizer_options.do_function_inlining = True
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return bytes(config.SerializeToString())
 
 
 def _checkpoint_prefix(files: Sequence[Path]) -> str | None:
@@ -95,10 +103,10 @@ def _set_up_readers(
                     paths.setdefault(origin.node.name, checkpoint)
                 if origin.scope is not main or origin.output or origin.node.name not in paths:
                     return None
-                readers.add((id(scope.nodes), node.name))
+                readers.add(node.name)
     except Flow2OnnxError:
         return None
-    return {name for _, name in readers}
+    return readers
 
 
 def _runnable_part(

@@ -1,6 +1,9 @@
-"""One runner for each runtime. Each lives in a child process, and has `run(arrays) -> arrays`."""
+"""One runner for each runtime. Each lives in a child process, and has `run(arrays) -> arrays`.
 
-from collections.abc import Callable
+Runners import no stage of the converter, so that a child starts quickly.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,6 +11,19 @@ import numpy as np
 Array: TypeAlias = np.ndarray[Any, Any]
 Arrays: TypeAlias = dict[str, Array]  # by name; a string tensor is an object array of `str`
 Run: TypeAlias = Callable[[Arrays], Arrays]
+
+
+def encoded(texts: Array) -> Array:
+    return np.array([s.encode(errors="surrogateescape") for s in texts.flat], object).reshape(texts.shape)
+
+
+def decoded(raw: Array) -> Array:
+    return np.array([item.decode(errors="surrogateescape") for item in raw.flat], object).reshape(raw.shape)
+
+
+def has_shape(array: Array, dims: Sequence[object]) -> bool:
+    """A dim that is no number stands for any size."""
+    return len(dims) == array.ndim and all(d == n for d, n in zip(dims, array.shape) if isinstance(d, int))
 
 
 def rounds(feed: Arrays) -> list[Arrays]:

@@ -1,25 +1,28 @@
 """Runners in a process of their own, so that a crash, a hang or log noise stays there."""
 
-import contextlib
-import ctypes
+import importlib
+import math
 import os
 import pickle
-import queue
 import re
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
-from typing import IO, Any, Self
+from contextlib import suppress
+from typing import IO, Any, NamedTuple, Self
 
-PATIENCE_SECONDS = 600.0
-_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+import psutil
+
+_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "CUDA_VISIBLE_DEVICES": "-1",  # a GPU multiplies with fewer bits
     "OPENBLAS_NUM_THREADS": "1",
 }
+_POLL_SECONDS = 0.03
 
 
 class RunError(Exception):
@@ -38,6 +41,11 @@ class Missing(RunError):
     """A runtime is not installed. The message says how to get it."""
 
 
+class Limits(NamedTuple):
+    seconds: float = 600.0
+    memory: float = math.inf  # the bytes that the process may hold
+
+
 class Child:
     """A process that holds one runner. After a crash, the next call starts it again."""
 
@@ -49,8 +57,9 @@ class Child:
         self._is_closed = False
         self._loaded: tuple[Any, ...] | None = None
         self._process = self._start()
-        with contextlib.suppress(OSError):
-            _send(self._process.stdin, ("preload", preload, ()))
+        if preload:
+            with suppress(OSError):
+                _send(self._process.stdin, ("preload", preload, ()))
 
     def __enter__(self) -> Self:
         return self
@@ -63,21 +72,17 @@ class Child:
     def load(self, runner: Callable[..., object], *arguments: object) -> None:
         """Make the runner there, in place of the last one."""
         self._loaded = None
-        self._revive()
-        self._ask(("load", runner, arguments), PATIENCE_SECONDS)
+        self._ask(("load", runner, arguments), Limits())
         self._loaded = ("load", runner, arguments)
 
-    def call(self, method: str, *arguments: object, patience: float = PATIENCE_SECONDS) -> Any:
-        self._revive()
-        return self._ask(("call", method, arguments), patience)
+    def call(self, method: str, *arguments: object, limits: Limits | None = None) -> Any:
+        return self._ask(("call", method, arguments), limits or Limits())
 
     def _start(self) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-P", "-c", _START, str(os.getpid()), *map(str, sys.path)]
+        pipe = subprocess.PIPE
         return subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=self._environment,
+            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=self._environment
         )
 
     def _revive(self) -> None:
@@ -88,29 +93,58 @@ class Child:
                 return
             _end(self._process)
             self._process = self._start()
-        if self._loaded:
-            self._ask(self._loaded, PATIENCE_SECONDS)
+        if loaded := self._loaded:
+            self.load(loaded[1], *loaded[2])
 
-    def _ask(self, request: tuple[Any, ...], patience: float) -> Any:
-        process = self._process
+    def _ask(self, request: tuple[Any, ...], limits: Limits) -> Any:
+        self._revive()
+        process, answered, exceeded = self._process, threading.Event(), threading.Event()
         assert process.stdout
-        watchdog = threading.Timer(patience, process.kill)
-        watchdog.daemon = True
-        watchdog.start()
+        threading.Thread(target=_watch, args=(process, limits, answered, exceeded), daemon=True).start()
         try:
             _send(process.stdin, request)
             error, result = pickle.load(process.stdout)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
             code = process.wait()
-            if code == -9 or not watchdog.is_alive():
+            if exceeded.is_set() or code == -9:  # SIGKILL, from a system that is out of memory
                 raise Stopped("ran out of time or memory") from None
             how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
             raise Crashed(f"crashed ({how})") from None
         finally:
-            watchdog.cancel()
+            answered.set()
         if error:
             raise error
         return result
+
+
+def _watch(
+    process: subprocess.Popen[bytes], limits: Limits, answered: threading.Event, exceeded: threading.Event
+) -> None:
+    """Kill the process if it passes a limit. Polling works on every system, which resource limits do not."""
+    deadline, family = time.monotonic() + limits.seconds, list[psutil.Process]()
+    while not answered.wait(_POLL_SECONDS) and not exceeded.is_set():
+        with suppress(psutil.Error):
+            family = family or _family(process)
+            if time.monotonic() > deadline or sum(each.memory_info().rss for each in family) > limits.memory:
+                exceeded.set()
+                _end(process)
+
+
+def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    """The work may be done by a descendant: node, or the interpreter behind a launcher on Windows."""
+    root = psutil.Process(process.pid)
+    return [*root.children(recursive=True), root]
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(psutil.Error):
+        for each in _family(process) if process.poll() is None else ():
+            each.kill()
+    process.kill()
+    process.wait()
+    for pipe in filter(None, (process.stdin, process.stdout)):
+        with suppress(OSError):
+            pipe.close()
 
 
 def _send(pipe: IO[bytes] | None, message: object) -> None:
@@ -119,18 +153,11 @@ def _send(pipe: IO[bytes] | None, message: object) -> None:
     pipe.flush()
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    process.wait()
-    for pipe in filter(None, (process.stdin, process.stdout)):
-        with contextlib.suppress(OSError):
-            pipe.close()
-
-
-def die_with_parent() -> None:
-    """Have the kernel end this process, where it can: native code may keep Python from noticing."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+def import_runtime(module: str, name: str, package: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise Missing(f"{name} is not installed: pip install {package}") from None
 
 
 def as_run_error(error: Exception) -> RunError:
@@ -142,34 +169,27 @@ def as_run_error(error: Exception) -> RunError:
     return RunError(text.strip()[:400] or type(error).__name__)
 
 
-def serve() -> None:
-    """The child's side. It ends when its standard input does, even in the middle of a run."""
+def _exit_after(parent: int) -> None:
+    with suppress(psutil.Error):
+        psutil.Process(parent).wait()
+    os._exit(1)
+
+
+def serve(parent: int) -> None:
+    """The child's side. It reads only between requests: on Windows, a pending read hangs a DLL's loading."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what libraries print is no reply
-    requests: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-
-    def listen() -> None:
-        try:
-            while True:
-                requests.put(pickle.load(sys.stdin.buffer))
-        finally:
-            os._exit(1)
-
-    threading.Thread(target=listen, daemon=True).start()
+    threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
     runner = None
     while True:
-        kind, target, arguments = requests.get()
+        kind, target, arguments = pickle.load(sys.stdin.buffer)
         reply: tuple[RunError | None, object] = (None, None)
         try:
-            if kind == "preload":
-                die_with_parent()  # which is the thread that made this child, and outlives it
-                if target:
-                    target()
-            elif kind == "load":
+            if kind == "call":
+                reply = (None, getattr(runner, target)(*arguments))
+            else:
                 runner = None  # frees the last model first
                 runner = target(*arguments)
-            else:
-                reply = (None, getattr(runner, target)(*arguments))
         except Exception as error:
             reply = (as_run_error(error), None)
         if kind != "preload":  # the load that follows fails in the same way

@@ -1,12 +1,14 @@
 """An ONNX model in onnxruntime."""
 
-import importlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flow2onnx.verify.runners import Arrays
+from flow2onnx.verify.runners.child_process import import_runtime
+
+Model = Path | bytes
 
 
 class Port(NamedTuple):
@@ -24,11 +26,11 @@ class Interface(NamedTuple):
 
 
 def library() -> Any:
-    return importlib.import_module("onnxruntime")
+    return import_runtime("onnxruntime", "onnxruntime", "onnxruntime")
 
 
-class OnnxRunner:
-    def __init__(self, model: Path | bytes, optimized: bool = True) -> None:
+class Runner:
+    def __init__(self, model: Model, optimized: bool = True) -> None:
         runtime = library()
         options = runtime.SessionOptions()
         options.log_severity_level = 4

@@ -1,6 +1,5 @@
 """A TensorFlow Lite model in its interpreter."""
 
-import importlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,19 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from flow2onnx.verify.runners import Array, Arrays, rounds
-from flow2onnx.verify.runners.child_process import Missing
+from flow2onnx.verify.runners import Array, Arrays, decoded, encoded, rounds
+from flow2onnx.verify.runners.child_process import import_runtime
 
 _LACKS_AN_OP = re.compile("unresolved custom op|Select TensorFlow op|Flex")
 
 
 def library() -> Any:
-    try:
-        return importlib.import_module("ai_edge_litert.interpreter")
-    except ImportError:
-        raise Missing(
-            "the TensorFlow Lite interpreter is not installed: pip install ai-edge-litert"
-        ) from None
+    return import_runtime("ai_edge_litert.interpreter", "the TensorFlow Lite interpreter", "ai-edge-litert")
 
 
 class TfliteRunner:
@@ -81,21 +75,18 @@ class TfliteRunner:
         array = np.asarray(interpreter.get_tensor(index, self._options["subgraph"]))
         scale, zero_point = self._details(interpreter, index)["quantization"]
         if array.dtype.kind in "OS":
-            return np.array([text.decode(errors="surrogateescape") for text in array.flat], object).reshape(
-                array.shape
-            )
+            return decoded(array)
         if as_real and scale and array.dtype.kind in "iu":
             return np.asarray((array.astype(np.float32) - zero_point) * scale, np.float32)
-        return (
-            array.astype(np.float32) if self._options["dequantize"] and array.dtype == np.float16 else array
-        )
+        is_widened = self._options["dequantize"] and array.dtype == np.float16
+        return array.astype(np.float32) if is_widened else array
 
 
 def _stored(array: Array, details: Mapping[str, Any]) -> Array:
     """An input in the form that the model's tensor has."""
     dtype, (scale, zero_point) = np.dtype(details["dtype"]), details["quantization"]
     if array.dtype.hasobject:
-        return np.array([text.encode() for text in array.flat], bytes).reshape(array.shape)
+        return encoded(array).astype(bytes)
     if array.dtype.kind == "f" and dtype.kind in "iu":
         array = np.clip(np.rint(array / scale) + zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max)
     return np.asarray(array, dtype, order="C")

@@ -1,1 +1,1 @@
-"""Making inputs that the source accepts."""
+"""Making inputs that the source accepts. Of the verifier, it imports only the runners."""

@@ -11,14 +11,14 @@ import numpy as np
 from flow2onnx.readers.source import Ref, SourceModel, SourceNode
 from flow2onnx.verify.runners import Array
 
-# These hand on the values of their first input, or of any input.
-_MOVERS = frozenset(
+# Ops that hand on values unchanged, or nearly so.
+_PASS_FIRST_INPUT = frozenset(
     """Identity Cast Reshape ExpandDims Squeeze Unsqueeze Transpose StridedSlice Slice Tile BroadcastTo Expand
     Flatten Unpack SplitV Pad PadV2 ReverseV2 Gather GatherV2 EnsureShape StopGradient PlaceholderWithDefault
     Switch Enter TensorListFromTensor TensorListGetItem ReadVariableOp ResizeBilinear StringLower
     StaticRegexReplace StringStrip Unique DequantizeLinear""".split()
 )
-_MIXERS = ("ConcatV2", "Concat", "Pack", "Split", "Select", "SelectV2", "Where")
+_PASS_ANY_INPUT = ("ConcatV2", "Concat", "Pack", "Split", "Select", "SelectV2", "Where")
 _ROLES = {
     **dict.fromkeys([("Reshape", 1)], "shape"),
     **dict.fromkeys([("LowerBound", 0), ("UpperBound", 0)], "sorted"),
@@ -42,17 +42,17 @@ class Hint:
 
 def find_hints(source: SourceModel) -> dict[str, Hint]:
     """`source` must have its calls inlined."""
-    tracer = _Tracer(source.nodes)
-    return {i.name: tracer.hint(i.ref, i.dtype) for i in source.inputs}
+    uses = _Uses(source.nodes)
+    return {i.name: uses.hint(i.ref, i.dtype) for i in source.inputs}
 
 
-class _Tracer:
+class _Uses:
     def __init__(self, nodes: Mapping[str, SourceNode]) -> None:
         self._nodes = nodes
-        self._uses: dict[str, list[tuple[int, SourceNode, int]]] = defaultdict(list)
+        self._by_node: dict[str, list[tuple[int, SourceNode, int]]] = defaultdict(list)
         for node in nodes.values():
             for position, ref in enumerate(node.inputs):
-                self._uses[ref.node].append((ref.output, node, position))
+                self._by_node[ref.node].append((ref.output, node, position))
 
     def hint(self, ref: Ref, dtype: np.dtype[Any]) -> Hint:
         hint = Hint()
@@ -86,11 +86,13 @@ class _Tracer:
         seen = set(pending)
         while pending:
             name, wanted = pending.pop()
-            for output, node, position in self._uses[name]:
+            for output, node, position in self._by_node[name]:
                 if wanted in (None, output):
                     yield node, position
                     onward = (node.name, position if node.op == "IdentityN" else None)
-                    moves = node.op in (*_MIXERS, "IdentityN") or (node.op in _MOVERS and position == 0)
+                    moves = node.op in (*_PASS_ANY_INPUT, "IdentityN") or (
+                        node.op in _PASS_FIRST_INPUT and position == 0
+                    )
                     if moves and onward not in seen:
                         seen.add(onward)
                         pending.append(onward)

@@ -13,14 +13,14 @@ import numpy as np
 
 from flow2onnx.errors import UsageError
 from flow2onnx.readers.source import spellings_of
-from flow2onnx.verify.runners import Array, Arrays, Run
+from flow2onnx.verify.runners import Array, Arrays, Run, decoded, has_shape
 from flow2onnx.verify.runners.child_process import Crashed, RunError, Stopped
 from flow2onnx.verify.samples import sizes, values
 from flow2onnx.verify.samples.values import Spec
 
 _SECONDS_PER_SAMPLE = 60
 _MOST_CRASHES = 3
-_MOST_FLAWED = 6  # accepted candidates to pass over, in the hope of a more telling one
+_MOST_FLAWED = 6  # accepted candidates to pass over, in the hope of a better one
 
 
 class Sample(NamedTuple):
@@ -68,7 +68,8 @@ class Sampler:
                 self._errors.append(error)
                 self._mentioned += [n for n in map(int, re.findall(r"\b\d{1,5}\b", str(error))) if n > 1][:6]
                 continue
-            flawed.append((_flaws(sample.expected) - self._tolerated, choice, sample))
+            flaws = {name for name, array in sample.expected.items() if _is_flawed(array)}
+            flawed.append((flaws - self._tolerated, choice, sample))
             if not flawed[-1][0] or len(flawed) == _MOST_FLAWED:
                 break
             if not any(array.size for array in sample.expected.values()):
@@ -85,9 +86,7 @@ class Sampler:
         if turn == 1 and any("pixels" in spec.hint.roles for spec in self._specs):
             floats = "pixels"
         known = [choice.shapes for choice in self._accepted]
-        has_open_dims = any(
-            spec.shape is None or not all(isinstance(d, int) for d in spec.shape) for spec in self._specs
-        )
+        has_open_dims = any(spec.has_open_dims for spec in self._specs)
         if turn < 3 and (has_open_dims or not known):
             plans = sizes.candidates(self._specs, turn, self._is_large, self._mentioned, self._rng)
             deadline = time.monotonic() + _SECONDS_PER_SAMPLE
@@ -95,11 +94,12 @@ class Sampler:
                 if time.monotonic() > deadline or (number and not has_open_dims):
                     break
                 if shapes not in known:
-                    draws = 1 if not any(self._styles) else 4 if number else 12 if has_open_dims else 200
+                    first_draws = 12 if has_open_dims else 200
+                    draws = 4 if number else first_draws
                     yield from self._variations(shapes, floats, turn, draws, is_first=not number)
         if known:
             earlier = self._accepted[turn % min(len(known), 2)]
-            yield from self._variations(earlier.shapes, floats, turn, 30 if any(self._styles) else 1, True)
+            yield from self._variations(earlier.shapes, floats, turn, 30, True)
             yield from [earlier] * 10
 
     def _variations(
@@ -114,18 +114,14 @@ class Sampler:
         if self._accepted and self._accepted[0].floats == "unit":
             safer = "unit"
         yield _Choice(shapes, floats, likeliest)
-        has_floats = any(
-            spec.dtype.kind == "f" and not styles for spec, styles in zip(self._specs, self._styles)
-        )
+        has_floats = any(spec.dtype.kind == "f" and not style for spec, style in zip(self._specs, likeliest))
         if has_floats and floats != safer and (is_first or not self._is_large):
             yield _Choice(shapes, safer, likeliest)
-        for draw in range(1, draws):
+        for draw in range(1, draws if any(self._styles) else 1):
             if draw == 1 and self._accepted:
                 integers = self._accepted[-1].integers
             else:
-                integers = tuple(
-                    self._other_style(styles, draw if is_first else 99) for styles in self._styles
-                )
+                integers = tuple(self._other_style(each, draw if is_first else 99) for each in self._styles)
             yield _Choice(shapes, safer if draw % 4 == 3 else floats, integers)
 
     def _other_style(self, styles: list[str], draw: int) -> str:
@@ -140,11 +136,8 @@ class Sampler:
         feed: dict[str, Any] = {}
         for spec, shape, style in zip(self._specs, choice.shapes, choice.integers):
             if spec.dtype.kind == "b":  # in a graph with random ops, a switch is likely that for training
-                style = (
-                    "true"
-                    if self._rng.random() < (0, 1, 0.5)[min(turn, 2)] and not self._is_random
-                    else "false"
-                )
+                is_on = self._rng.random() < (0, 1, 0.5)[min(turn, 2)] and not self._is_random
+                style = "true" if is_on else "false"
             arguments = self._rng, spec, shape, style or choice.floats, max(data, default=1)
             if spec.is_sequence:
                 feed[spec.name] = [values.make(*arguments) for _ in range(3 - turn % 2)]
@@ -155,12 +148,8 @@ class Sampler:
         return feed
 
 
-def _flaws(outputs: Arrays) -> set[str]:
-    """The outputs that suggest that the input is not one that the model is meant for."""
-    return {name for name, array in outputs.items() if _is_flawed(array)}
-
-
 def _is_flawed(array: Array) -> bool:
+    """Whether an output suggests that the input is not one that the model is meant for."""
     if array.dtype.kind != "f":
         return not array.size
     return not array.size or not np.isfinite(array).all() or (array.size > 1 and not array.any())
@@ -199,13 +188,9 @@ def _read_arrays(path: Path) -> dict[str, Any]:
 
 def _fitted(array: Array, spec: Spec) -> Array:
     dims = array.shape if spec.shape is None else spec.shape
-    fits = len(dims) == array.ndim and all(
-        d == n or not isinstance(d, int) for d, n in zip(dims, array.shape)
-    )
+    fits = has_shape(array, dims)
     if fits and spec.dtype.hasobject and array.dtype.kind in "OSU":
-        return (
-            array.astype(object) if array.dtype.kind != "S" else np.char.decode(array, "utf-8").astype(object)
-        )
+        return decoded(array) if array.dtype.kind == "S" else array.astype(object)
     if fits and not spec.dtype.hasobject and array.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             converted = array.astype(spec.dtype)

@@ -8,6 +8,7 @@ import numpy as np
 from flow2onnx.verify.samples.values import Spec
 
 Shapes = tuple[tuple[int, ...], ...]  # one for each input
+_Named = dict[str, int]  # the size of each named dim
 
 _MOST_ELEMENTS = 2**22
 _COMMON = (24, 96, 224, 256, 512, 1024, 4096, 16000, 48000)
@@ -20,7 +21,9 @@ def candidates(
     fixed = [dim for spec in specs for dim in spec.shape or () if isinstance(dim, int)]
     least = _fill(specs, 1, (1, 1, 1))
     room = max(_MOST_ELEMENTS, 3 * _elements(least))
-    plans = itertools.chain(_ladder(specs, turn, is_large, fixed), _guesses(specs, fixed, mentioned, rng))
+    plans = itertools.chain(
+        _usual_sizes(specs, turn, is_large, fixed), _random_sizes(specs, fixed, mentioned, rng)
+    )
     return (shapes for shapes in plans if _elements(shapes) <= room)
 
 
@@ -41,16 +44,14 @@ def _is_signal(specs: Sequence[Spec]) -> bool:
     return bool(shape and len(shape) <= 2 and not isinstance(shape[-1], int))
 
 
-def _ladder(specs: Sequence[Spec], turn: int, is_large: bool, fixed: Sequence[int]) -> Iterator[Shapes]:
+def _usual_sizes(specs: Sequence[Spec], turn: int, is_large: bool, fixed: Sequence[int]) -> Iterator[Shapes]:
     rank = max((len(spec.shape or ()) for spec in specs), default=0)
-    batch = ((2, 1, 3) if is_large else (3, 2, 1) if rank > 2 else (19, 6, 1))[turn]
+    small_batches = (3, 2, 1) if rank > 2 else (19, 6, 1)
+    batch = ((2, 1, 3) if is_large else small_batches)[turn]
     # Odd sizes show the faults of padding, and unequal ones those of axes.
     if _is_signal(specs):
-        first = (
-            ((16001,) * 3, (4000,) * 3, (700,) * 3)
-            if is_large and rank < 2
-            else ((403,) * 3, (128,) * 3, (9,) * 3)
-        )
+        lengths = (16001, 4000, 700) if is_large and rank < 2 else (403, 128, 9)
+        first = tuple((length,) * 3 for length in lengths)
     elif is_large and rank > 3:
         first = ((67, 93, 19), (96, 64, 32), (40, 33, 9))
     else:
@@ -71,7 +72,7 @@ def _ladder(specs: Sequence[Spec], turn: int, is_large: bool, fixed: Sequence[in
             yield _fill(specs, batch, [size, size, 3], unknown_rank)
 
 
-def _guesses(
+def _random_sizes(
     specs: Sequence[Spec], fixed: Sequence[int], mentioned: Sequence[int], rng: np.random.Generator
 ) -> Iterator[Shapes]:
 
@@ -94,11 +95,7 @@ def _guesses(
 
 
 def _fill(
-    specs: Sequence[Spec],
-    batch: int,
-    sizes: Sequence[int],
-    rank: int = 2,
-    named: dict[str, int] | None = None,
+    specs: Sequence[Spec], batch: int, sizes: Sequence[int], rank: int = 2, named: _Named | None = None
 ) -> Shapes:
     """The first axis is the batch. The other open dims of each input take `sizes` in turn."""
     named = {} if named is None else named
@@ -108,7 +105,10 @@ def _fill(
         has_batch = len(dims) > 1 or not _is_signal(specs)
         others, shape = itertools.cycle(sizes), []
         for axis, dim in enumerate(dims):
-            size = dim if isinstance(dim, int) else batch if axis == 0 and has_batch else next(others)
-            shape.append(named.setdefault(dim, size) if isinstance(dim, str) else size)
+            if isinstance(dim, int):
+                shape.append(dim)
+                continue
+            size = batch if axis == 0 and has_batch else next(others)
+            shape.append(named.setdefault(dim, size) if dim else size)
         shapes.append(tuple(shape))
     return tuple(shapes)

@@ -24,18 +24,19 @@ class Spec:
     shape: Sequence[int | str | None] | None  # dims of one name have one size
     hint: Hint = field(default_factory=Hint)
     is_sequence: bool = False
-    grid: tuple[float, int, np.dtype[Any]] | None = (
-        None  # scale, zero point and type of what these floats stand for
-    )
+    grid: tuple[float, int, np.dtype[Any]] | None = None  # of dequantized floats: scale, zero point, type
+
+    @property
+    def has_open_dims(self) -> bool:
+        return self.shape is None or not all(isinstance(dim, int) for dim in self.shape)
 
 
 def integer_styles(spec: Spec, others: Sequence[Spec]) -> list[str]:
     """The likeliest first. Empty for an input that holds no integers."""
     hint, rank = spec.hint, len(spec.shape or ())
     is_looked_up = bool(hint.limit or hint.keys)
-    if spec.dtype.kind not in "iu" and not (
-        spec.dtype.kind == "f" and is_looked_up and "integer" in hint.roles
-    ):
+    holds_ids = spec.dtype.kind == "f" and is_looked_up and "integer" in hint.roles
+    if spec.dtype.kind not in "iu" and not holds_ids:
         return []
     has_ids = any(other.hint.limit and len(other.shape or ()) == rank for other in others)
     if is_looked_up:
@@ -62,10 +63,10 @@ def make(rng: np.random.Generator, spec: Spec, shape: tuple[int, ...], style: st
         values = (_integers(rng, replace(spec, dtype=dtype), shape, "full", total) - zero_point) * scale
     elif spec.dtype.hasobject:
         values = _strings(rng, spec.hint, shape)
+    elif spec.dtype.kind == "b" and len(shape) > 1:
+        values = _mask(rng, shape)
     elif spec.dtype.kind == "b":
-        values = (
-            _mask(rng, shape) if len(shape) > 1 else rng.random(shape) < 0.6 if shape else style == "true"
-        )
+        values = np.asarray(rng.random(shape) < 0.6 if shape else style == "true")
     elif style in FLOAT_STYLES:
         values = _floats(rng, shape, "unit" if "unit" in spec.hint.roles else style)
     else:

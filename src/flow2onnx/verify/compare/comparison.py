@@ -1,51 +1,62 @@
 """From samples to a verdict."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from flow2onnx.verify.compare.evidence import Evidence
 from flow2onnx.verify.compare.rounding_noise import neighbourhoods
-from flow2onnx.verify.compare.tolerances import FULL, KEEN, Tolerance, compare, form, spread_of
 from flow2onnx.verify.models import safety
-from flow2onnx.verify.models.candidate import Misfit
+from flow2onnx.verify.models.candidate import InterfaceMismatch
 from flow2onnx.verify.models.reference import Reference
 from flow2onnx.verify.runners import Array, Arrays, Run
 from flow2onnx.verify.runners.child_process import RunError, Stopped
 from flow2onnx.verify.samples.search import Sample, Sampler
+from flow2onnx.verify.tolerances import FULL, STRICT, Tolerance, compare, form, spread_of
 from flow2onnx.verify.verdict import Cause, Difference, Status, Verdict
 
 _NONE = np.empty((0,) * 9)  # stands for an item that a sequence lacks
+Spreads = Mapping[str, Array | None]  # how far rounding moves each output of the source
+_NO_SPREADS: Spreads = {}
 _REPEATS = 6  # of one sample, to see whether the source agrees with itself
 
 
-@dataclass(frozen=True)
-class Excuse:
+class Ambiguity(NamedTuple):
     """No op is wrong: some had a choice. `outputs` are the source's if it chooses as the file does."""
 
     note: str
     outputs: Arrays
 
 
-# Is given a sample, the outputs that are off, and a test of whether some model's outputs are right.
-Locate = Callable[[Sample, list[str], Callable[[Arrays], bool]], Cause | Excuse | None]
+class Failure(NamedTuple):
+    sample: Sample
+    outputs: list[str]  # those that are off
+    is_right: Callable[[Arrays], bool]  # whether some other model's outputs would pass
+
+
+Locate = Callable[[Failure], Cause | Ambiguity | None]
 
 
 @dataclass
-class Trial:
+class Comparison:
     reference: Reference
     tolerance: Tolerance
     given: Arrays | None  # the user's own inputs
     _samples: Iterator[Sample] = field(default_factory=lambda: iter(()))
     _notes: dict[str, None] = field(default_factory=dict)
-    _unsteady: dict[str, str] = field(default_factory=dict)  # why an output's values cannot be compared
-    _has_looked_closer: bool = False
+    _nondeterministic: dict[str, str] = field(
+        default_factory=dict
+    )  # why an output's values cannot be compared
+    _has_checked_ops: bool = False
 
     @property
     def _wanted(self) -> int:
-        return 1 if self.given is not None else 2 if self.reference.is_large else 5
+        if self.given is not None:
+            return 1
+        return 2 if self.reference.is_large else 5
 
     def prepare(self) -> None:
         """Run the source on the first samples. Raises `RunError` with the reason if it takes none."""
@@ -55,9 +66,10 @@ class Trial:
                 self._samples = iter([Sample(self.given, reference.run(self.given))])
                 return
             is_random = reference.find(safety.is_random) is not None
-            samples = iter(
-                Sampler(reference.specs, reference.run, is_large=reference.is_large, is_random=is_random)
+            sampler = Sampler(
+                reference.specs, reference.run, is_large=reference.is_large, is_random=is_random
             )
+            samples = iter(sampler)
             self._samples = itertools.chain(list(itertools.islice(samples, self._wanted)), samples)
         except RunError as error:
             if self.given is not None:
@@ -71,10 +83,10 @@ class Trial:
         for sample in self._samples:
             if mismatch := self._try(sample, run, locate, evidence):
                 return replace(mismatch, reference=self.reference.name, samples=evidence.samples + 1)
-            if evidence.samples >= self._wanted and (self._unsteady or evidence.is_enough()):
+            if evidence.samples >= self._wanted and (self._nondeterministic or evidence.is_enough()):
                 break
         verdict = evidence.verdict(is_given=self.given is not None)
-        if doubt := next(iter(self._unsteady.values()), None):
+        if doubt := next(iter(self._nondeterministic.values()), None):
             verdict = replace(verdict, status=Status.NOT_VERIFIED, reason=doubt)
         elif self.reference.caveat and verdict.status == Status.VERIFIED:
             self._notes[f"as flow2onnx reads the model, {verdict.reason}"] = None
@@ -84,11 +96,11 @@ class Trial:
 
     def cause_of_failure(self, locate: Locate) -> Cause | None:
         """For a file that does not even load."""
-        found = self._locate_failure(next(self._samples), locate)
+        found = locate(self._failure(next(self._samples)))
         return found if isinstance(found, Cause) else None
 
-    def _locate_failure(self, sample: Sample, locate: Locate) -> Cause | Excuse | None:
-        return locate(sample, list(sample.expected), lambda outputs: not self._off(outputs, sample, {}))
+    def _failure(self, sample: Sample, names: Iterable[str] = (), spreads: Spreads = _NO_SPREADS) -> Failure:
+        return Failure(sample, list(names or sample.expected), lambda y: not self._off(y, sample, spreads))
 
     def _try(self, sample: Sample, run: Run, locate: Locate, evidence: Evidence) -> Verdict | None:
         """The verdict, if the file is wrong on this sample."""
@@ -98,16 +110,17 @@ class Trial:
             raise
         except RunError as error:
             reason = f"onnxruntime fails on {_described(sample.feed)}, which the source takes: {error}"
-            found = self._locate_failure(sample, locate)
-            if isinstance(found, Excuse):
+            found = locate(self._failure(sample))
+            if isinstance(found, Ambiguity):
                 self._notes[found.note] = None
                 return None
-            return Verdict(Status.MISMATCH, str(error) if isinstance(error, Misfit) else reason, cause=found)
+            return Verdict(
+                Status.MISMATCH, str(error) if isinstance(error, InterfaceMismatch) else reason, cause=found
+            )
 
-        spreads: dict[str, Array | None] = {}
-        off = self._off(actual, sample, spreads)
-        if off:
-            self._find_unsteady(sample, list(off))
+        spreads = _NO_SPREADS
+        if off := self._off(actual, sample, spreads):
+            self._find_nondeterministic(sample, list(off))
         if off := self._off(actual, sample, spreads):
             for base, neighbours in neighbourhoods(self.reference, sample):
                 spreads = {
@@ -117,43 +130,43 @@ class Trial:
                     self._notes["some values are as far off as the source's own rounding moves them"] = None
                     break
         if off:
-            found = locate(sample, list(off), lambda outputs: not self._off(outputs, sample, spreads))
-            if not isinstance(found, Excuse):
+            found = locate(self._failure(sample, off, spreads))
+            if not isinstance(found, Ambiguity):
                 matching = [each for name, each in evidence.differences.items() if name not in off]
                 return _mismatch(off, sample, found, matching)
             self._notes[found.note] = None
             sample = Sample(sample.feed, sample.expected | found.outputs)
             off = self._off(actual, sample, spreads)
-        elif not spreads and (faint := self._faint_fault(actual, sample, locate)):
+        elif not spreads and (faint := self._small_fault(actual, sample, locate)):
             return faint
-        compared = sample.expected.keys() - off.keys() - self._unsteady.keys()
+        compared = sample.expected.keys() - off.keys() - self._nondeterministic.keys()
         evidence.add(actual, {name: array for name, array in sample.expected.items() if name in compared})
         return None
 
-    def _faint_fault(self, actual: Arrays, sample: Sample, locate: Locate) -> Verdict | None:
+    def _small_fault(self, actual: Arrays, sample: Sample, locate: Locate) -> Verdict | None:
         """Later layers can shrink a wrong op's error to within the tolerance, if not quite to rounding."""
-        if self._has_looked_closer or self.tolerance != FULL or self.reference.is_large:
+        if self._has_checked_ops or self.tolerance != FULL or self.reference.is_large:
             return None
-        keen = replace(self, tolerance=KEEN)
-        if not (off := keen._off(actual, sample, {})):
+        strict = replace(self, tolerance=STRICT)
+        if not (off := strict._off(actual, sample, {})):
             return None
-        self._has_looked_closer = True
-        found = locate(sample, list(off), lambda outputs: not keen._off(outputs, sample, {}))
+        self._has_checked_ops = True
+        found = locate(strict._failure(sample, off))
         return _mismatch(off, sample, found) if isinstance(found, Cause) and found.kind == "handler" else None
 
-    def _off(self, actual: Arrays, sample: Sample, spreads: dict[str, Array | None]) -> dict[str, Difference]:
+    def _off(self, actual: Arrays, sample: Sample, spreads: Spreads) -> dict[str, Difference]:
         """A spread of None excuses all: not even the source's shape withstands rounding."""
         differences = []
         for name, expected in sample.expected.items():
             found = actual.get(name, _NONE)
-            is_excused = name in self._unsteady or (name in spreads and spreads[name] is None)
+            is_excused = name in self._nondeterministic or (name in spreads and spreads[name] is None)
             if not is_excused or found.dtype != expected.dtype:
                 spread = spreads.get(name)
                 fits = spread is not None and spread.shape == expected.shape
                 differences.append(compare(name, found, expected, self.tolerance, spread if fits else None))
         return {difference.output: difference for difference in differences if not difference.matches}
 
-    def _find_unsteady(self, sample: Sample, names: list[str]) -> None:
+    def _find_nondeterministic(self, sample: Sample, names: list[str]) -> None:
         reference = self.reference
         repeats: list[Arrays] = []
         writer = reference.find(safety.is_writer)
@@ -168,12 +181,12 @@ class Trial:
             )
             # With a seed of its own, an op repeats its numbers, but onnxruntime draws others.
             if node and (varies or node.op.startswith("Stateless")):
-                self._unsteady[name] = (
+                self._nondeterministic[name] = (
                     f"the source is random: its output {name!r} depends on the {node.op} op {node.name!r};"
                     " if that is dropout or augmentation, export the model with training=False"
                 )
             elif writer and varies:
-                self._unsteady[name] = (
+                self._nondeterministic[name] = (
                     f"the source keeps state between calls, as in its {writer.op} op {writer.name!r},"
                     f" so its output {name!r} changes from call to call, and the file's does not"
                 )
@@ -189,6 +202,5 @@ def _mismatch(
 
 
 def _described(feed: Arrays) -> str:
-    return ", ".join(
-        f"{name}: {'a sequence' if isinstance(x, list) else form(x)}" for name, x in feed.items()
-    )
+    forms = {name: "a sequence" if isinstance(x, list) else form(x) for name, x in feed.items()}
+    return ", ".join(f"{name}: {text}" for name, text in forms.items())

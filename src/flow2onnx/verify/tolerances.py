@@ -20,7 +20,7 @@ class Tolerance:
     relative: float
     share: float
     absolute: float
-    nudge: float  # the relative change of an input that stands for rounding
+    perturbation: float  # the relative change of an input that stands for rounding
     steps: int = 0  # what a quantized output may be off besides
     scales: Mapping[str, float] = field(default_factory=dict)  # of the quantized tensors, by name
     is_chosen: bool = False  # by the user, and so the last word on floats
@@ -45,9 +45,9 @@ class Tolerance:
 
 
 FULL = Tolerance(1e-4, 1e-4, 3e-7, 1e-5)  # onnxruntime's Sigmoid and Tanh are good to about 2e-7
-KEEN = Tolerance(1e-5, 1e-5, 3e-7, 1e-5)  # past this, the ops of a small model are checked one by one
+STRICT = Tolerance(1e-5, 1e-5, 3e-7, 1e-5)  # past this, the ops of a small model are checked one by one
 HALF = Tolerance(5e-3, 5e-3, 1e-4, 2e-3)
-BRAIN_FLOAT = Tolerance(2e-2, 2e-2, 1e-4, 8e-3)  # bfloat16 has three bits fewer
+BFLOAT16 = Tolerance(2e-2, 2e-2, 1e-4, 8e-3)  # bfloat16 has three bits fewer
 QUANTIZED = Tolerance(2e-2, 2e-2, 0.0, 1e-2, steps=2)
 
 

@@ -1,0 +1,100 @@
+"""Which runtime runs the source, for each format."""
+
+from dataclasses import replace
+from functools import partial
+
+from flow2onnx.errors import Flow2OnnxError
+from flow2onnx.readers.frameworks import quiet
+from flow2onnx.readers.source import SourceModel
+from flow2onnx.verify.models import safety
+from flow2onnx.verify.models.reference import Reference, Runtime
+from flow2onnx.verify.models.tensorflow_graph import exported_program, original_program
+from flow2onnx.verify.runners import Arrays, onnxruntime, tensorflow, tflite
+from flow2onnx.verify.runners.child_process import Child, Missing, RunError, as_run_error
+from flow2onnx.verify.runners.tfjs import TfjsRunner
+
+
+def _start_tensorflow(reference: Reference, source: SourceModel, child: Child) -> None:
+    try:
+        program = original_program(source) or exported_program(source)
+        child.load(tensorflow.TensorFlowRunner, program, reference.op_libraries)
+    except (Missing, safety.Unsafe):
+        raise
+    except (RunError, Flow2OnnxError) as error:
+        raise RunError(f"TensorFlow cannot load the source: {error}") from error
+
+
+def _start_in_process(reference: Reference, source: SourceModel, child: Child) -> None:
+    def run(feed: Arrays) -> Arrays:
+        try:
+            with quiet():
+                results = source.provenance.options["run"](feed)
+        except Exception as error:
+            raise as_run_error(error) from error
+        return {name: results[name] for name in source.outputs}
+
+    reference.run = run
+
+
+def _start_tflite(reference: Reference, source: SourceModel, child: Child) -> None:
+    options = source.provenance.options
+    child.load(tflite.TfliteRunner, source.provenance.path, options)
+    if options["dequantize"]:
+        dtypes, steps = child.call("input_dtypes"), options["steps"]
+        reference.specs = [
+            replace(spec, grid=(*steps[spec.name], dtypes[spec.name])) if spec.name in steps else spec
+            for spec in reference.specs
+        ]
+
+
+def _start_tfjs(reference: Reference, source: SourceModel, child: Child) -> None:
+    options = source.provenance.options
+    inputs = options.get("inputs") or {i.name: i.name for i in source.inputs}
+    outputs = options.get("outputs") or {name: name for name in source.outputs}
+    child.load(TfjsRunner, source.provenance.path, options["layers"], inputs, outputs)
+
+
+def _start_onnx(reference: Reference, source: SourceModel, child: Child) -> None:
+    try:
+        child.load(onnxruntime.Runner, source.provenance.options["model"], False)
+    except RunError as error:
+        raise RunError(f"onnxruntime cannot load the original: {error}") from error
+
+
+TENSORFLOW = Runtime("TensorFlow", _start_tensorflow, tensorflow.library)
+RUNTIMES = {
+    "saved_model": TENSORFLOW,
+    "graphdef": TENSORFLOW,
+    "checkpoint": TENSORFLOW,
+    "keras": replace(TENSORFLOW, name="Keras"),
+    "tflite": Runtime("TensorFlow Lite", _start_tflite, tflite.library, falls_back=True),
+    "tfjs": Runtime("TensorFlow.js", _start_tfjs, falls_back=True),
+    "onnx": Runtime("the original", _start_onnx, onnxruntime.library),
+}
+
+
+def runtime_for(source: SourceModel) -> Runtime:
+    runtime = RUNTIMES.get(source.provenance.format, TENSORFLOW)
+    if "run" in source.provenance.options:  # a model in memory cannot go to another process
+        return Runtime(runtime.name, _start_in_process, is_in_process=True)
+    return runtime
+
+
+def start(reference: Reference, source: SourceModel, child: Child) -> None:
+    """Make `reference.run` work, or raise `RunError` with the reason."""
+    safety.refuse_unsafe(safety.all_nodes(source))
+    runtime, options = runtime_for(source), source.provenance.options
+    reference.name, reference.run = runtime.name, partial(child.call, "run", limits=reference.limits)
+    try:
+        runtime.start(reference, source, child)
+    except RunError as error:
+        if not runtime.falls_back:
+            raise
+        reference.caveat = str(error) if isinstance(error, Missing) else f"{runtime.name} fails: {error}"
+        if options.get("state") or options.get("quantized"):
+            raise Missing(reference.caveat) from error
+        try:
+            reference.name = TENSORFLOW.name
+            child.load(tensorflow.TensorFlowRunner, exported_program(source), reference.op_libraries)
+        except (RunError, Flow2OnnxError):
+            raise Missing(reference.caveat) from error

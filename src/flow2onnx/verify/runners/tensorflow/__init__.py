@@ -1,0 +1,77 @@
+"""A graph in TensorFlow, through one of two sessions that have the same interface.
+
+The C API loads in a sixth of the time of `import tensorflow`, but not every wheel exports it.
+"""
+
+import importlib.metadata
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Protocol
+
+import numpy as np
+
+from flow2onnx.verify.runners import Array, Arrays, decoded, encoded
+from flow2onnx.verify.runners.child_process import import_runtime
+from flow2onnx.verify.runners.tensorflow import c_api, python_api
+
+
+@dataclass(frozen=True)
+class Program:
+    """A GraphDef and how to run it. Tensors are spelled `node:0`."""
+
+    graph_def: bytes
+    config: bytes  # a ConfigProto
+    inputs: Mapping[str, str]  # the tensor of each name
+    outputs: Mapping[str, str]
+    steps: Sequence[Sequence[str]] = ()  # nodes to run once, one group after the other
+    paths: Mapping[str, str] = field(default_factory=dict)  # the file names that some tensors are fed
+
+
+class Session(Protocol):
+    def run(self, feed: Arrays, fetches: Sequence[str], targets: Sequence[str]) -> list[Array]:
+        """Compute the tensors `fetches`, and run the nodes `targets`. Strings are `bytes`."""
+
+
+def uses_c_api(platform: str, version: str) -> bool:
+    """Only where the tests run it: on Linux, from the oldest version that they install to the newest."""
+    major, minor, *_ = version.split(".")
+    is_tested = platform == "linux" and (2, 15) <= (int(major), int(minor)) <= (2, 22)
+    return is_tested and os.environ.get("FLOW2ONNX_TENSORFLOW_API") != "python"
+
+
+@cache
+def library() -> Callable[[bytes, bytes, Sequence[str]], Session]:
+    """Load TensorFlow. The result opens a session, given a GraphDef, a ConfigProto and op libraries."""
+    for name in ("tensorflow", "tensorflow-cpu"):
+        for wheel in importlib.metadata.distributions(name=name):
+            file = str(wheel.locate_file("tensorflow/libtensorflow_cc.so.2"))
+            if uses_c_api(sys.platform, wheel.version) and os.path.exists(file):
+                return partial(c_api.Session, c_api.load(file))
+    return partial(python_api.Session, import_runtime("tensorflow.compat.v1", "TensorFlow", "tensorflow"))
+
+
+class TensorFlowRunner:
+    def __init__(self, program: Program, op_libraries: Sequence[str] = ()) -> None:
+        self._session = library()(program.graph_def, program.config, op_libraries)
+        self._inputs, self._outputs, self._steps = program.inputs, program.outputs, program.steps
+        self._paths = {tensor: np.array(path, object) for tensor, path in program.paths.items()}
+        self.reset()
+
+    def reset(self) -> None:
+        """Restore the variables and fill the tables."""
+        for targets in self._steps:
+            self.evaluate({}, [], targets)
+
+    def run(self, feed: Arrays) -> Arrays:
+        tensors = {self._inputs[name]: array for name, array in feed.items()}
+        results = self.evaluate(tensors, list(dict.fromkeys(self._outputs.values())))
+        return {name: results[tensor] for name, tensor in self._outputs.items()}
+
+    def evaluate(self, feed: Arrays, fetches: Sequence[str], targets: Sequence[str] = ()) -> Arrays:
+        """Any tensors of the graph, given any others."""
+        feed = {name: encoded(x) if x.dtype.hasobject else x for name, x in (self._paths | feed).items()}
+        results = self._session.run(feed, fetches, targets)
+        return {name: decoded(x) if x.dtype.hasobject else x for name, x in zip(fetches, results)}

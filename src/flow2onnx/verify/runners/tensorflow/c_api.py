@@ -1,0 +1,115 @@
+"""A session through TensorFlow's C API, as declared in its headers c_api.h, tf_tensor.h and tf_tstring.h."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
+
+import numpy as np
+
+from flow2onnx.verify.runners import Array, Arrays
+
+_STRING_SIZE = 24  # the bytes of a TF_TString
+_CODES = {  # TF_DataType
+    "float32": 1, "float64": 2, "int32": 3, "uint8": 4, "int16": 5, "int8": 6, "object": 7, "complex64": 8,
+    "int64": 9, "bool": 10, "uint16": 17, "complex128": 18, "float16": 19, "uint32": 22, "uint64": 23,
+}  # fmt: skip
+_QUANTIZED = {11: "int8", 12: "uint8", 13: "int32", 15: "int16", 16: "uint16"}
+_DTYPES = {code: name for name, code in _CODES.items()} | _QUANTIZED
+
+_P = c_void_p
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result's type, then the arguments'
+    "TF_NewStatus": (_P,),
+    "TF_GetCode": (c_int, _P),
+    "TF_Message": (c_char_p, _P),
+    "TF_LoadLibrary": (_P, c_char_p, _P),
+    "TF_NewSessionOptions": (_P,),
+    "TF_SetConfig": (None, _P, c_char_p, c_size_t, _P),
+    "TF_NewDeprecatedSession": (_P, _P, _P),  # this kind takes a GraphDef without inferring its shapes
+    "TF_ExtendGraph": (None, _P, c_char_p, c_size_t, _P),
+    "TF_Run": (None, _P, _P, _P, _P, c_int, _P, _P, c_int, _P, c_int, _P, _P),
+    "TF_AllocateTensor": (_P, c_int, _P, c_int, c_size_t),
+    "TF_DeleteTensor": (None, _P),
+    "TF_TensorData": (_P, _P),
+    "TF_TensorType": (c_int, _P),
+    "TF_NumDims": (c_int, _P),
+    "TF_Dim": (c_int64, _P, c_int),
+    "TF_StringInit": (None, _P),
+    "TF_StringCopy": (None, _P, c_char_p, c_size_t),
+    "TF_StringGetDataPointer": (_P, _P),
+    "TF_StringGetSize": (c_size_t, _P),
+}
+
+
+def load(path: str) -> ctypes.CDLL:
+    tf = ctypes.CDLL(path)
+    for name, (result, *arguments) in _FUNCTIONS.items():
+        function = getattr(tf, name)
+        function.restype, function.argtypes = result, arguments
+    return tf
+
+
+class Session:
+    def __init__(self, tf: ctypes.CDLL, graph_def: bytes, config: bytes, op_libraries: Sequence[str]) -> None:
+        self._tf, self._status = tf, tf.TF_NewStatus()
+        for path in op_libraries:
+            self._checked(tf.TF_LoadLibrary, os.fsencode(path))
+        options = tf.TF_NewSessionOptions()
+        self._checked(tf.TF_SetConfig, options, config, len(config))
+        self._session = self._checked(tf.TF_NewDeprecatedSession, options)
+        self._checked(tf.TF_ExtendGraph, self._session, graph_def, len(graph_def))
+
+    def run(self, feed: Arrays, fetches: Sequence[str], targets: Sequence[str]) -> list[Array]:
+        inputs = (c_void_p * len(feed))(*map(self._to_tensor, feed.values()))
+        outputs = (c_void_p * len(fetches))()
+        try:
+            self._checked(
+                self._tf.TF_Run, self._session, None,  # no RunOptions
+                _names(list(feed)), inputs, len(feed),
+                _names(fetches), outputs, len(fetches),
+                _names(targets), len(targets), None,  # no RunMetadata
+            )  # fmt: skip
+            return [self._to_array(tensor) for tensor in filter(None, outputs)]
+        finally:
+            for tensor in filter(None, [*inputs, *outputs]):
+                self._tf.TF_DeleteTensor(tensor)
+
+    def _checked(self, function: Any, *arguments: object) -> Any:
+        """Call a function whose last argument is a TF_Status."""
+        result = function(*arguments, self._status)
+        if self._tf.TF_GetCode(self._status):
+            raise RuntimeError(self._tf.TF_Message(self._status).decode(errors="replace"))
+        return result
+
+    def _to_tensor(self, array: Array) -> int:
+        tf, is_text = self._tf, array.dtype.hasobject
+        size = array.size * _STRING_SIZE if is_text else array.nbytes
+        dims = (c_int64 * array.ndim)(*array.shape)
+        tensor: int = tf.TF_AllocateTensor(_CODES[array.dtype.name], dims, array.ndim, size)
+        data = tf.TF_TensorData(tensor)
+        if is_text:
+            for n, text in enumerate(array.flat):
+                tf.TF_StringInit(data + n * _STRING_SIZE)
+                tf.TF_StringCopy(data + n * _STRING_SIZE, text, len(text))
+        elif size:
+            ctypes.memmove(data, array.tobytes(), size)
+        return tensor
+
+    def _to_array(self, tensor: int) -> Array:
+        tf = self._tf
+        if tf.TF_TensorType(tensor) not in _DTYPES:
+            raise TypeError("it returns a type of tensor that NumPy lacks")
+        shape = [tf.TF_Dim(tensor, axis) for axis in range(tf.TF_NumDims(tensor))]
+        array, data = np.empty(shape, _DTYPES[tf.TF_TensorType(tensor)]), tf.TF_TensorData(tensor)
+        if array.dtype.hasobject:
+            for n in range(array.size):
+                text = data + n * _STRING_SIZE
+                array.flat[n] = ctypes.string_at(tf.TF_StringGetDataPointer(text), tf.TF_StringGetSize(text))
+        elif array.size:
+            ctypes.memmove(array.ctypes.data, data, array.nbytes)
+        return array
+
+
+def _names(names: Sequence[str]) -> Any:
+    return (c_char_p * len(names))(*(name.encode() for name in names))
