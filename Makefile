@@ -11,8 +11,8 @@ demo: .venv/has-tensorflow
 	$(BIN)/python examples/demo_model.py build
 	$(BIN)/flow2onnx build/demo --output build/demo.onnx --require-verified
 
-test: .venv/has-test
-	$(BIN)/pytest -n 2 --opset 11,18,23
+test: .venv/has-test .venv/node_modules/@tensorflow/tfjs
+	NODE_PATH=$(CURDIR)/.venv/node_modules $(BIN)/pytest -n 2 --opset 11,18,23
 
 test-oldest: .venv/oldest/ready
 	.venv/oldest/bin/pytest tests/test_common_models.py
@@ -29,6 +29,9 @@ bench: .venv/has-bench
 .venv/has-%: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
+
+.venv/node_modules/@tensorflow/tfjs: | .venv/pyvenv.cfg
+	npm install --prefix .venv --no-save --no-package-lock --ignore-scripts --silent @tensorflow/tfjs@4
 
 .venv/oldest/ready: pyproject.toml | .venv/pyvenv.cfg
 	$(PYTHON) -m venv .venv/oldest

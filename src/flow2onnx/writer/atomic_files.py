@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -43,8 +42,9 @@ def staging(output: Path, inputs: Sequence[Path] = ()) -> Iterator[Staging]:
     target = Path(os.path.realpath(output))
     parent = next(folder for folder in target.parents if os.path.exists(folder))
     prefix = f".flow2onnx-{zlib.crc32(os.fsencode(target.name)):08x}-"
+    stage = Staging(target, parent / f"{prefix}{os.urandom(8).hex()}", inputs)
     with writing(output):
-        stage = Staging(target, Path(tempfile.mkdtemp(prefix=prefix, dir=parent)), inputs)
+        stage.folder.mkdir()  # on Windows, files from a `mkdtemp` folder stay readable only by their owner
     try:
         with _lock(stage.folder):
             stage.write("locked", [])

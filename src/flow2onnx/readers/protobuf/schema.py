@@ -62,6 +62,11 @@ MESSAGES = {
         collection_def:4:{CollectionDef} signature_def:5:{SignatureDef} asset_file_def:6:*AssetFileDef
         object_graph_def:7:bytes""",
     "SavedModel": "meta_graphs:2:*MetaGraphDef",
+    # The options of a session
+    "OptimizerOptions": "opt_level:3:int32 do_function_inlining:4:bool",
+    "RewriterConfig": "disable_meta_optimizer:19:bool",
+    "GraphOptions": "optimizer_options:3:OptimizerOptions rewrite_options:10:RewriterConfig",
+    "ConfigProto": "allow_soft_placement:7:bool graph_options:10:GraphOptions",
     # The Python objects of a SavedModel. They are large and seldom needed, so they are parsed on use.
     "ObjectReference": "node_id:1:int32 local_name:2:string",
     "SavedFunction": "concrete_functions:1:*string",
