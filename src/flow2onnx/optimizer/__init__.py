@@ -16,6 +16,7 @@ from flow2onnx.optimizer.fusions.pads import fold_padding
 from flow2onnx.optimizer.fusions.quantized import choose_quantized_forms, move_integers
 from flow2onnx.optimizer.fusions.rearrangements import fuse_rearrangements
 from flow2onnx.optimizer.fusions.recurrent import fuse_recurrent_layers
+from flow2onnx.optimizer.needless_work import drop_needless_work
 from flow2onnx.optimizer.ranks import limit_rank
 from flow2onnx.optimizer.reshapes import collapse_reshapes, sink_squeezes
 from flow2onnx.optimizer.runtime_forms import choose_runtime_forms
@@ -31,7 +32,7 @@ class Pass(NamedTuple):
     run: Callable[[Builder], object]
 
 
-_TIDY = Rules(simplify_control_flow, merge_transposes, collapse_reshapes, clean_up)
+_TIDY = Rules(simplify_control_flow, merge_transposes, collapse_reshapes, clean_up, drop_needless_work)
 _FOLD = Rules(sink_squeezes, fold_padding, fold_affine, fuse_rearrangements, _TIDY)
 _EXPAND_BLOCK_OPS = Pass("expand block ops", expand_block_ops)
 
