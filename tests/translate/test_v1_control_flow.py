@@ -81,17 +81,18 @@ def test_loops_and_conditionals_within_each_other(opsets):
     check(build, opsets, Loop=2)
 
 
-@covers(*(f"TensorArray{verb}V3" for verb in ("", "Size", "Read", "Write", "Gather", "Scatter")))
+@covers(*(f"TensorArray{verb}V3" for verb in ("", "Read", "Write", "Gather", "Scatter")))
 def test_map(opsets):
     check(lambda x, n: tf.map_fn(lambda y: y[:n] * 2, x), opsets, Loop=1, ScatterND=0)
 
 
-@covers("TensorArrayConcatV3", "TensorArraySplitV3")
+@covers("TensorArrayConcatV3", "TensorArraySizeV3", "TensorArraySplitV3")
 def test_arrays_of_many_sizes(opsets):
     def build(x, n):
         parts = tf.TensorArray(tf.float32, 2, infer_shape=False).split(x, [n, tf.shape(x)[0] - n])
         growing = tf.TensorArray(tf.float32, 0, dynamic_size=True, infer_shape=False)
-        return growing.write(1, parts.read(0)).write(0, x * 2).concat()
+        growing = growing.write(1, parts.read(0)).write(0, x * 2)
+        return growing.concat(), growing.size()
 
     check(build, opsets)
 
@@ -112,7 +113,19 @@ def test_dynamic_rnn_becomes_one_node(cell, op, opsets):
     check(build, opsets, Loop=0, **{op: 1})
 
 
-@covers("Switch", "Merge", "RefSwitch", "RefMerge")
+@covers("RefSwitch", "RefMerge")
+def test_a_conditional_on_references(opset):
+    with tf.Graph().as_default() as graph:
+        taken = tf.raw_ops.Switch(data=tf.placeholder(tf.float32, X.shape, "x"), pred=True)[1]
+        tf.negative(tf.raw_ops.Merge(inputs=[taken])[0], "y")
+    graph_def = graph.as_graph_def()
+    for node in graph_def.node:
+        node.op = {"Switch": "RefSwitch", "Merge": "RefMerge"}.get(node.op, node.op)
+    source = read_graph_def(graph_def.SerializeToString(), ["x:0"], ["y:0"])
+    assert_same(checked_session(convert(source, opset)).run(None, {source.inputs[0].name: X}), [-X])
+
+
+@covers("Switch", "Merge")
 def test_what_tensorflows_optimizer_leaves_of_a_conditional(opsets):
     def build(x, n):
         return tf.raw_ops.Merge(inputs=[tf.raw_ops.Switch(data=x * tf.to_float(n), pred=True)[1]])

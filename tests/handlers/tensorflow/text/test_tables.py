@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from covering import covers
+from covering import covers, covers_each
 from flow2onnx.errors import ModelError
 from flow2onnx.readers.graphdef.reader import read_graph_def
 from flow2onnx.readers.saved_model.reader import read_saved_model
@@ -193,8 +193,8 @@ def fill_from(path, size=-1):
     )
 
 
-@pytest.mark.parametrize("filler", ["constants", "file"])
-@covers("HashTable", "InitializeTable", "InitializeTableFromTextFile", "LookupTableFind", "LookupTableSize")
+@covers_each("filler", {"constants": "InitializeTable", "file": "InitializeTableFromTextFile"})
+@covers("HashTable", "LookupTableFind", "LookupTableSize")
 def test_tables_of_tensorflow_1(filler, tmp_path, opset):
     (tmp_path / "words.txt").write_text("b\na\n")
     constants = lambda handle: raw.InitializeTable(table_handle=handle, keys=["a"], values=np.int64([5]))
