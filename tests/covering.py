@@ -49,7 +49,7 @@ def _checked(all_ops, ops_of_run):
             missing = set(ops_of_run(arguments)) - handled
             assert not missing, f"this test does not convert {sorted(missing)}"
 
-        checked.covered_ops = all_ops
+        checked.covered_ops = (*getattr(test, "covered_ops", ()), *all_ops)
         return checked
 
     return mark
