@@ -6,6 +6,7 @@ import numpy as np
 
 from flow2onnx.builder import Builder
 from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import UNKNOWN
 from flow2onnx.readers.signatures import signature_of
 from flow2onnx.readers.source import SourceNode
 from flow2onnx.translate.registry import Handler
@@ -23,7 +24,7 @@ def custom_op_handler(node: SourceNode, domain: str) -> Handler:
         if signature := signature_of(node.op):
             dtypes = signature.output_dtypes(attrs)
         else:
-            dtypes = [attrs.get("T", inputs[0].dtype if inputs else None)]
+            dtypes = [attrs.get("T", inputs[0].dtype if inputs else UNKNOWN)]
         plain = {name: value for name, value in attrs.items() if _is_plain(value) and name != "domain"}
         outputs = b.ops(node.op, len(dtypes), *inputs, domain=domain, **plain)
         return [b.assume(output, None, dtype) for output, dtype in zip(outputs, dtypes)]

@@ -7,12 +7,19 @@ from flow2onnx.builder.canonical_forms import normalize_axis
 from flow2onnx.builder.schemas import PRIVATE_DOMAIN
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.handlers.tensorflow.math.common import register_as_one_op
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import INT64
 from flow2onnx.translate.registry import tf_op
 
-register_as_one_op({"Shape": "Shape", "Size": "Size"})
+
+@tf_op("Shape")
+def shape_of(b: Builder, x: Value) -> Value:
+    return b.shape(x)
+
+
+@tf_op("Size")
+def size_of(b: Builder, x: Value) -> Value:
+    return b.op("Size", x)
 
 
 @tf_op("ShapeN")
