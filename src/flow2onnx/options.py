@@ -1,6 +1,7 @@
 """What a user asks for, whether on the command line or from Python. Importing this is cheap."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -83,3 +84,10 @@ def tolerance(value: float | str | None) -> float | None:
     if value is not None and not 0 <= float(value) < math.inf:
         raise UsageError(f"{value} is no tolerance: choose a number from 0 up")
     return None if value is None else float(value)
+
+
+def output_in(given: str | None, default_name: str) -> Path:
+    """The file to write. A path that ends in a slash is a folder, in which the file gets its default name."""
+    if given and not given.endswith(("/", os.sep)):
+        return Path(given)
+    return Path(given or "", default_name)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -155,3 +156,24 @@ def test_an_output_must_be_a_file():
     assert "is a folder" in refusal(save_dense(), "--output", "folder", "--no-verify")
     assert "no ordinary file" in refusal("model.pb", "--output", "pipe", "--no-verify")
     assert "cannot write" in refusal("model.pb", "--output", "model.pb/out.onnx", "--no-verify", code=1)
+
+
+def test_an_output_that_ends_in_a_slash_is_a_folder():
+    assert run(save_dense(), "--output", "new/", "--no-verify").code == 0
+    assert weights_in("new/model.onnx") == "old"
+
+
+def test_a_zip_in_capitals_is_a_zip():
+    assert run(save_dense(), "--output", "OUT.ZIP", "--large-model", "--no-verify").code == 0
+    assert zipfile.ZipFile("OUT.ZIP").namelist() == ["__MODEL_PROTO.onnx", "OUT.ZIP.data"]
+
+
+@pytest.mark.parametrize("renames", [0, 1, 2])
+def test_a_rename_that_fails_is_undone(earlier, renames, monkeypatch):
+    def fail(*_):
+        raise OSError("the disk is gone")
+
+    calls = [*[os.replace] * renames, fail, *[os.replace] * 3]
+    monkeypatch.setattr(os, "replace", lambda *paths: calls.pop(0)(*paths))
+    assert "cannot write" in refusal(*AGAIN, "--no-verify", code=1)
+    assert folder_content() == earlier

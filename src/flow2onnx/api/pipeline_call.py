@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack
 
 from flow2onnx.errors import UsageError, VerificationError, printable
-from flow2onnx.options import DEFAULT_OPSET, Options, Renaming, Source, tolerance
+from flow2onnx.options import DEFAULT_OPSET, Options, Renaming, Source, output_in, tolerance
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -126,7 +126,7 @@ def output_file(keywords: OptimizerKeywords) -> Iterator[Path]:
     import tempfile
 
     if path := keywords.get("output_path"):
-        yield Path(path)
+        yield output_in(os.fspath(path), "model.onnx")
     else:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             yield Path(folder, "model.onnx")
@@ -156,8 +156,9 @@ def _load(files: Sequence[Path], is_large: bool) -> Converted:
     from onnx import ModelProto
 
     from flow2onnx.files import map_file
+    from flow2onnx.writer import is_archive
 
-    if is_large and files[0].suffix == ".zip":
+    if is_large and is_archive(files[0]):
         with zipfile.ZipFile(files[0]) as archive:
             main, *others = archive.namelist()
             encoded, data = archive.read(main), {name: memoryview(archive.read(name)) for name in others}

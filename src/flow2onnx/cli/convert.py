@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from flow2onnx.cli import flags
 from flow2onnx.cli.command import Command, check_output_paths
-from flow2onnx.options import DEFAULT_OPSET, OPSETS, Options
+from flow2onnx.options import DEFAULT_OPSET, OPSETS, Options, output_in
 from flow2onnx.version import __version__
 
 if TYPE_CHECKING:
@@ -67,13 +67,13 @@ def _options(args: argparse.Namespace) -> Options:
     )
 
 
-def _default_output(model: Path) -> Path:
-    """In the current folder, and named after the model's folder where its file has a standard name."""
+def _default_name(model: Path) -> str:
+    """After the model, or after the model's folder where its file has a standard name."""
     model = Path(os.path.abspath(model))
     if model.name in _NAMELESS_FILES:
         model = model.parent
     name = model.stem if model.is_file() else model.name
-    return Path(f"{name or 'model'}.onnx")
+    return f"{name or 'model'}.onnx"
 
 
 def _convert(args: argparse.Namespace, progress: Progress) -> Report:
@@ -82,7 +82,7 @@ def _convert(args: argparse.Namespace, progress: Progress) -> Report:
     from flow2onnx.pipeline import convert
 
     source = read(location)
-    args.output = args.output or _default_output(location.path)
+    args.output = output_in(args.output, _default_name(location.path))
     check_output_paths(args, source.provenance.files)
     if args.output_frozen_graph:  # first, as it is most useful when the conversion fails
         from flow2onnx.readers.graphdef.export import to_graph_def

@@ -105,7 +105,7 @@ def add_layout_flags(group: argparse._ActionsContainer) -> None:
 
 def add_result_flags(parser: Parser, default_output: str) -> argparse._ActionsContainer:
     group = parser.add_argument_group("the result")
-    group.add_argument("-o", "--output", type=Path, metavar="FILE", help=f"default: {default_output}")
+    group.add_argument("-o", "--output", metavar="FILE", help=f"or FOLDER/; default: {default_output}")
     add_layout_flags(group)
     limits = ", ".join(f"{target} ({rank})" for target, rank in RANK_LIMITS.items())
     group.add_argument("--max-rank", type=int, metavar="N", help="leave no tensor with more than N dims")

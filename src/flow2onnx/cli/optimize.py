@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from flow2onnx.cli import flags
 from flow2onnx.cli.command import Command, check_output_paths
+from flow2onnx.options import output_in
 
 if TYPE_CHECKING:
     from flow2onnx.pipeline import Progress
@@ -33,7 +34,7 @@ def _optimize(args: argparse.Namespace, progress: Progress) -> Report:
     from flow2onnx.targets import target_for
 
     imported = import_model(args.model, target_for(options))
-    args.output = args.output or Path(f"{args.model.stem}.optimized.onnx")
+    args.output = output_in(args.output, f"{args.model.stem}.optimized.onnx")
     check_output_paths(args, imported.files)
     return optimize_onnx(args.model, imported, args.output, options, flags.settings_of(args), progress)
 

@@ -1,9 +1,10 @@
 """A lowered model as the bytes of an ONNX file."""
 
+import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
@@ -39,17 +40,6 @@ CARRIED_DOMAIN = "ai.onnx"
 SPARSE_INITIALIZER = "SparseInitializer"
 
 
-@dataclass(frozen=True)
-class External:
-    """Weights go to a file of this name beside the model."""
-
-    location: str
-
-
-# "inputs" declares the weights as inputs instead: a skeleton that is quick to load.
-Placement: TypeAlias = External | Literal["inputs"] | None
-
-
 @dataclass
 class Stream:
     """The bytes of a file. A weight is read, or computed, only while it is being written."""
@@ -74,13 +64,27 @@ class Stream:
         return b"".join(self.chunks())
 
 
-@dataclass
-class Encoded(Stream):
-    external: Stream = field(default_factory=Stream)  # the content of the `External` file
+@dataclass(frozen=True)
+class External:
+    """A file of weights beside the model. It grows as models are encoded."""
+
+    location: str
+    identify: Callable[[Value], Hashable] = lambda weight: weight  # equal for weights that are stored once
+    content: Stream = field(default_factory=Stream)
+    offsets: dict[Hashable, int] = field(default_factory=dict)
+
+    def offset_of(self, weight: Value) -> int:
+        key = self.identify(weight)
+        if key not in self.offsets:
+            self.content.append(bytes(-self.content.size % _PAGE))  # so that a runtime can map it
+            self.offsets[key] = self.content.size
+            self.content.append(weight)
+        return self.offsets[key]
 
 
-def encode(model: Model, placement: Placement = None) -> Encoded:
-    names, result, body = Names(model), Encoded(), Stream()
+def encode(model: Model, placement: External | Literal["inputs"] | None = None) -> Stream:
+    """With "inputs", the weights are declared as inputs and left out: a skeleton that is quick to load."""
+    names, result, body = Names(model), Stream(), Stream()
     body.append(_graph(model, model.graph, names))
     weights = [(names.values[value], value) for value in model.graph.constants()]
     defaults = [(input.name, default) for input, default in model.input_defaults.items()]
@@ -94,10 +98,10 @@ def encode(model: Model, placement: Placement = None) -> Encoded:
             body.append(GraphProto.initializer.header(len(head) + size) + head)
             body.append(value)
         elif isinstance(placement, External):
-            result.external.append(bytes(-result.external.size % _PAGE))  # so that a runtime can map it
-            reference = _reference(location=placement.location, offset=result.external.size, length=size)
+            reference = _reference(
+                location=placement.location, offset=placement.offset_of(value), length=size
+            )
             body.append(GraphProto.initializer(head + reference))
-            result.external.append(value)
         elif names.values.get(value) == name:
             body.append(GraphProto.input(_value_info(name, value)))
 
@@ -218,6 +222,14 @@ def _reference(**entries: str | int) -> bytes:
     entry = fields.StringStringEntryProto
     encoded = [TensorProto.external_data(entry.key(k) + entry.value(str(v))) for k, v in entries.items()]
     return b"".join(encoded) + TensorProto.data_location(_EXTERNAL)
+
+
+def digest(weight: Value) -> bytes:
+    """Equal for weights with the same bytes, even in different models."""
+    hashed = hashlib.sha256()
+    for chunk in Stream([weight]).chunks():
+        hashed.update(chunk)
+    return hashed.digest()
 
 
 def is_packed(dtype: DType) -> bool:

@@ -34,6 +34,35 @@ class Staging:
                 shutil.copymode(place, staged)
             os.replace(staged, place)
 
+    def put_all_in_place(self, renames: Sequence[tuple[Path, str]]) -> None:
+        """Give staged files these names beside the target, in order. On failure, undo that in reverse."""
+        earlier: list[tuple[Path, Path | None]] = []
+        self.is_in_use = True
+        try:
+            for staged, name in renames:
+                place = self.target.with_name(name)
+                earlier.append((place, self.duplicate(place) if place.is_file() else None))
+                self.put_in_place(staged, name)
+        except BaseException:
+            for place, backup in reversed(earlier):
+                if backup:
+                    os.replace(backup, place)
+                else:
+                    place.unlink(missing_ok=True)
+            self.is_in_use = False
+            raise
+        self.is_in_use = False
+
+    def duplicate(self, file: Path) -> Path:
+        """A second name for a file, in the staging folder."""
+        copy = self.folder / f"copy-{os.urandom(8).hex()}"
+        with writing(self.target):
+            try:
+                os.link(file, copy)
+            except OSError:
+                shutil.copyfile(file, copy)  # the file system has no links
+        return copy
+
 
 @contextmanager
 def staging(output: Path, inputs: Sequence[Path] = ()) -> Iterator[Staging]:
