@@ -6,7 +6,7 @@ import pytest
 from flow2onnx.errors import InternalError
 from flow2onnx.optimizer import Pass, optimize
 from flow2onnx.optimizer.transposes.report import explain_transposes, nchw_advice
-from graphs import Rewrite, built, conv, rewrite_table, weights
+from graphs import Rewrite, built, conv, optimized_counts, rewrite_table, weights
 
 IMAGE = ["n", 3, 8, 10]
 
@@ -28,6 +28,12 @@ def quantized(b, x):
 def looped(b, x):
     body = lambda _, y: (None, b.op("Tanh", conv(b, y, 6, 1) + x))
     return b.loop(body, [x], count=b.const(3))[0]
+
+
+def scanned(b, x):
+    """Each round convolves one image of the batch."""
+    body = lambda i: (None, b.squeeze(conv(b, b.unsqueeze(b.gather(x, i), [0]), 6, 1), [0]))
+    return b.loop(body, [], count=b.dim(x, 0))[0]
 
 
 def branched(b, x):
@@ -88,6 +94,9 @@ test_rewrites = rewrite_table([
     between("op outside the table", lambda b, x: b.op("Trilu", x), Transpose=2),
     between("the user's swap of two axes", lambda b, x: b.transpose(x, [0, 2, 1, 3]), Transpose=1),
     between("loop state and captures", looped, Loop=1),
+    between("scan outputs", scanned, Loop=1),
+    between("not the axis of the rounds", lambda b, x: b.transpose(scanned(b, x), [1, 0, 2, 3]),
+            Transpose=1),
     between("branches", branched, If=1),
     Rewrite("joined before the one transpose", heads([6, 6, 6], 6), IMAGE, Transpose=1),
     Rewrite("heads with several anchors", heads([6, 6, 6], 2), ["n", 3, 8, 10], Transpose=1),
@@ -115,6 +124,22 @@ def test_the_smaller_tensor_is_transposed():
     b = built(lambda b, x: b.reduce("Max", conv(b, b.channels_last(x)), [1], keepdims=True), [2, 3, 8, 10])
     optimize(b)
     assert [node[0].shape for node in b.model.graph.nodes if node.op == "Transpose"] == [(2, 4, 1, 8)]
+
+
+def upsampled(b, x):
+    return b.op("Resize", x, None, np.float32([1, 2, 2, 1]), mode="linear")
+
+
+@pytest.mark.parametrize(
+    ("filters", "last", "channel_axis"),
+    [(256, upsampled, 1), (2, upsampled, 3), (2, lambda b, x: b.op("PRelu", x, weights(3)), 1)],
+)
+def test_an_op_stays_channels_first_where_that_costs_little(filters, last, channel_axis):
+    build = lambda b, x: last(b, conv(b, conv(b, x, filters), 3))
+    assert optimized_counts(build, [1, 12, 12, 8])["Transpose"] == 2
+    optimize(b := built(build, [1, 12, 12, 8]))
+    (node,) = (node for node in b.model.graph.nodes if node.op in ("Resize", "PRelu"))
+    assert node.output.shape.index(3) == channel_axis
 
 
 def test_a_transpose_that_stays_is_explained():

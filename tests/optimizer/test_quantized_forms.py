@@ -105,12 +105,19 @@ def test_a_layer_on_integers_and_a_foreign_model_keep_their_form():
 
 
 @pytest.mark.parametrize(
-    ("shape", "group", "stored"),
-    [((4, 8, 1, 1), 1, np.uint8), ((16, 1, 1, 1), 8, np.uint8), ((8, 1, 1, 1), 8, np.int8)],
+    ("shape", "group", "weight", "stored"),
+    [
+        ((4, 8, 1, 1), 1, 127, np.uint8),
+        ((4, 8, 1, 1), 1, -128, np.uint8),
+        ((4, 8, 1, 1), 1, 65, np.uint8),
+        ((4, 8, 1, 1), 1, -64, np.int8),
+        ((16, 1, 1, 1), 8, 127, np.uint8),
+        ((8, 1, 1, 1), 8, 127, np.int8),
+    ],
 )
-def test_the_largest_products_of_integers_do_not_saturate(shape, group, stored):
+def test_the_largest_products_of_integers_do_not_saturate(shape, group, weight, stored):
     def build(b, x):
-        kernel = b.op("DequantizeLinear", np.full(shape, 127, np.int8), np.float32(0.0005), np.int8(0))
+        kernel = b.op("DequantizeLinear", np.full(shape, weight, np.int8), np.float32(0.0005), np.int8(0))
         return rounded(b, b.op("Conv", rounded(b, x), kernel, group=group))
 
     feed = {"x0": np.full((1, 8, 3, 3), 4.6, np.float32)}

@@ -18,6 +18,7 @@ _MOVING = _LAYOUT_CHANGES | set(
 # onnxruntime looks through these for a QuantizeLinear or a DequantizeLinear.
 _SEE_THROUGH = _LAYOUT_CHANGES | {"Clip", "MaxPool", "Relu", "Slice"}
 _LONGEST_RUN = 6
+_SAFE_WEIGHT = 64  # 2 * 255 * 64 fits in 16 bits
 
 
 @move_integers.rule("QuantizeLinear")
@@ -131,12 +132,22 @@ def floats_times_integer_weights(b: Builder, node: Node) -> Value | None:
 
 @choose_quantized_forms.rule("Conv", "Gemm", "MatMul")
 def unsigned_weights(b: Builder, node: Node) -> Value | None:
-    """int8 weights  ->  uint8 weights + 128. Without VNNI, onnxruntime's uint8 times int8 saturates."""
+    """int8 weights  ->  uint8 weights + 128, only where int8 would give wrong results
+
+    onnxruntime turns 8-bit activations into uint8, however the file has them. On x86 without VNNI it then
+    adds each two products of uint8 and int8 in 16 bits, which saturates. Two uint8 multiply exactly.
+    """
     weights, source = _stored_integers(b, node[1]), _source_of(node[0]).made_by("DequantizeLinear")
     if weights is None or source is None or weights[0].dtype != np.int8 or not weights[0].is_const:
         return None
     if 1 < node.attrs.get("group", 1) == node[1].shape[0] and node[1].shape[1] == 1:
         return None  # the depthwise kernel widens first
+    if source[0].dtype.itemsize > 1 or not b.supports("DequantizeLinear", np.dtype(np.uint8)):
+        return None
+    if np.abs(weights[0].array(), dtype=np.int16).max(initial=0) <= _SAFE_WEIGHT:
+        return None
+    if source[0].dtype == np.int8 and scalar(source.optional(2)) == 0:
+        b.note("int8 weights are stored as uint8, to be exact on every CPU: --target tensorrt keeps them")
     scale, zero_point, _ = _parameters(weights)
     steps, zeros = (np.asarray(array.view(np.uint8) ^ 128) for array in (weights[0].array(), zero_point))
     unsigned = b.op("DequantizeLinear", steps, scale, zeros, **weights.attrs)

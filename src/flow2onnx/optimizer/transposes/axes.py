@@ -19,7 +19,7 @@ from flow2onnx.builder.shape_rules import slice_axes
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import FLOAT16, FLOAT32
-from flow2onnx.rewrite.patterns import Perm, inverse, is_beside_convolution, ranks_known
+from flow2onnx.rewrite.patterns import Perm, inverse, is_beside_convolution, ranks_known, varying_axes
 
 Labels: TypeAlias = tuple[int, ...]
 Order: TypeAlias = tuple[int, ...]  # all of an op's labels, outermost first
@@ -56,6 +56,8 @@ class AxisMap:
     outputs: list[Labels]
     adjust: Adjust
     accepts: Callable[[Order], bool] = lambda order: True
+    # For an op that some runtimes take only channels-first: whether an order is that.
+    is_portable: Callable[[Order], bool] | None = None
 
 
 _TABLE: dict[str, Callable[[Builder, Node], AxisMap | None]] = {}
@@ -111,7 +113,10 @@ def _broadcasting(b: Builder, node: Node) -> AxisMap:
             op.inputs[i] = b.unsqueeze(op.inputs[i] or node[i], missing)
 
     inputs = _right_aligned(node, range(len(node.inputs)))
-    return AxisMap(inputs, [_all(node.output)], restore_rank)
+    result = AxisMap(inputs, [_all(node.output)], restore_rank)
+    if node.op == "PRelu" and len(channels := varying_axes(node[1], node.output.rank) or []) == 1:
+        result.is_portable = lambda order: order[1] == channels[0]
+    return result
 
 
 @_entry(*op_kinds.QUANTIZERS)
@@ -236,6 +241,8 @@ def _resize(b: Builder, node: Node) -> AxisMap | None:
         return None
     resized = [axis for axis, dim in enumerate(node[0].shape) if dim != node.output.shape[axis]]
     result = _alike(node, move_sizes)
+    if node[0].rank - len(resized) >= 2:
+        result.is_portable = lambda order: not set(order[:2]) & set(resized)
     if node.attrs.get("mode", "nearest") != "nearest":
         result.accepts = has_kernel if node[0].rank > 3 else _keeps_last(node[0].rank)
     return result

@@ -19,6 +19,8 @@ from flow2onnx.rewrite.patterns import Perm, behind_transposes, is_stored
 Read = tuple[Node, int, Labels]  # a node, one of its inputs, and the labels of that
 _NODE_BYTES = 1024  # what a Transpose costs beyond its data: of two equal plans, the one with fewer wins
 _LOOP_ROUNDS = 16
+_PORTABILITY_SHARE = 0.03  # of the model's work, which may go into transposes that make it portable
+_PRODUCTS_PER_BYTE = 8  # multiply-adds that take about as long as transposing one byte
 RESHAPE_COST = 1  # moving only axes of size 1
 
 
@@ -32,6 +34,10 @@ class Site:
     axes: AxisMap | None = None
     slot: int | None = None  # which output of the If or Loop
     ports: list["Port"] = field(default_factory=list)
+    penalty: int = 0  # for an order that not every runtime takes
+
+    def cost(self, order: Order) -> int:
+        return self.penalty if self.axes and self.axes.is_portable and not self.axes.is_portable(order) else 0
 
 
 @dataclass(eq=False)
@@ -98,6 +104,10 @@ class Problem:
                 is_fixed = (reader, index) not in self._flexible_reads
                 if read and is_fixed and (seen := self.tensor_behind(read)):
                     seen[0].wanted.append(seen[1])
+        if choosy := [site for site in self.sites if site.axes and site.axes.is_portable]:
+            budget = _PORTABILITY_SHARE * sum(map(_work, nodes))
+            for site in choosy:
+                site.penalty = int(budget / len(choosy)) + _NODE_BYTES // 2
 
     def tensor_behind(self, value: Value) -> tuple[Tensor, Perm] | None:
         """None for what has no layout to speak of, or can be stored in any."""
@@ -107,7 +117,7 @@ class Problem:
         if root not in self.tensors:
             if is_stored(root):
                 return None
-            size = math.prod(max(typical(dim), 1) for dim in root.shape) * root.dtype.itemsize
+            size = _count(root) * root.dtype.itemsize
             cost = (size + _NODE_BYTES) * _LOOP_ROUNDS ** _loop_depth(root.graph)
             units = frozenset(axis for axis, dim in enumerate(root.shape) if dim == 1)
             self.tensors[root] = Tensor(root, cost, units, tuple(range(root.rank)))
@@ -128,10 +138,19 @@ class Problem:
                 body = node.attrs["body"]
                 reads, makes = [(node, slot + 2), (body.sink, slot + 1)], [output, body.inputs[slot + 2]]
             else:
+                self._add_scan_output(node, slot)
                 continue
             shapes = [value.known_shape for value in (*makes, *(reader[index] for reader, index in reads))]
             if len({None if shape is None else len(shape) for shape in shapes}) == 1 and shapes[0]:
                 self._add_whole(Site(node, (), lambda order: True, slot=slot), reads, makes)
+
+    def _add_scan_output(self, loop: Node, slot: int) -> None:
+        """The rounds are stacked along a new axis, which must stay the first."""
+        sink, stack = loop.attrs["body"].sink, loop.outputs[slot]
+        if stack.known_shape and len(sink[slot + 1].known_shape or ()) == stack.rank - 1 > 1:
+            labels = tuple(range(stack.rank))
+            site = Site(loop, labels, lambda order: order[0] == 0, slot=slot)
+            self._add(site, [(sink, slot + 1, labels[1:])], [(stack, labels)])
 
     def _add_whole(self, site: Site, reads: list[tuple[Node, int]], makes: list[Value]) -> None:
         """A site whose tensors all have the same axes."""
@@ -152,7 +171,22 @@ class Problem:
                 seen[0].maker = port
 
     def cost(self) -> int:
-        return sum(tensor.total_cost() for tensor in self.tensors.values())
+        penalties = sum(site.cost(site.order) for site in self.sites)
+        return penalties + sum(tensor.total_cost() for tensor in self.tensors.values())
+
+
+def _count(value: Value, first_axis: int = 0) -> int:
+    return math.prod(max(typical(dim), 1) for dim in (value.known_shape or ())[first_axis:])
+
+
+def _work(node: Node) -> int:
+    """A rough time for the node, in bytes that could be transposed meanwhile."""
+    per_element = node.output.dtype.itemsize
+    if node.op == "Conv":
+        per_element += _count(node[1], 1) // _PRODUCTS_PER_BYTE
+    elif node.op in ("Gemm", "MatMul"):
+        per_element += _count(node[0], -1) // _PRODUCTS_PER_BYTE
+    return int(_count(node.output) * per_element * _LOOP_ROUNDS ** _loop_depth(node.graph))
 
 
 def _loop_depth(graph: Graph | None) -> int:

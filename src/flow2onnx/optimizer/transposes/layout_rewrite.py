@@ -43,10 +43,12 @@ def _permute_op(b: Builder, node: Node, axes: AxisMap, order: Order) -> list[Val
 
 
 def _permute_slot(b: Builder, node: Node, slot: int, perm: Perm) -> None:
-    """Let one result of an If, or one state of a Loop, travel permuted."""
+    """Let one result of an If, or one state or scan output of a Loop, travel permuted."""
     if node.op == "If":
         for branch in node.subgraphs:
             _permute_read(b, branch.sink, slot, perm)
+    elif slot + 2 >= len(node.inputs):
+        _permute_read(b, node.attrs["body"].sink, slot + 1, tuple(axis - 1 for axis in perm[1:]))
     else:
         body = node.attrs["body"]
         _permute_read(b, node, slot + 2, perm)
