@@ -8,7 +8,8 @@ from flow2onnx.errors import UsageError
 from flow2onnx.readers.in_memory import read_function
 from flow2onnx.verify.models.reference import describe_source
 from flow2onnx.verify.runners.child_process import RunError
-from flow2onnx.verify.samples.search import Sampler, user_feed
+from flow2onnx.verify.samples.search import Sampler
+from flow2onnx.verify.samples.user_inputs import user_feed
 from flow2onnx.verify.samples.values import Spec
 from oracle import noise
 from verifying import spec
@@ -93,6 +94,14 @@ def test_the_users_inputs_take_the_models_types():
         ("x:0", "f4", (3, 2)),
         ("ids", "i4", ()),
     ]
+
+
+@pytest.mark.parametrize(("save", "name"), [(np.save, "in.npy"), (np.savez, "in.npz")])
+def test_the_only_input_needs_no_name(save, name):
+    save(name, np.ones([3, 2]))
+    assert user_feed(name, SPECS[:1])["x:0"].shape == (3, 2)
+    with pytest.raises(UsageError, match="no array 'x:0'"):
+        user_feed(name, SPECS)
 
 
 @pytest.mark.parametrize(

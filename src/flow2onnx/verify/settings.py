@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Settings:
-    sample_inputs: Path | Mapping[str, Any] | None = None  # an .npz file, or arrays by input name
+    sample_inputs: Path | Mapping[str, Any] | None = None  # an .npz or .npy file, or arrays by input name
     rtol: float | None = None  # without either, the tolerances suit the dtype and the quantization
     atol: float | None = None
     op_libraries: Sequence[str] = ()  # shared libraries that TensorFlow loads, for custom ops

@@ -9,6 +9,7 @@ import numpy as np
 from flow2onnx.verify.runners import Array
 from flow2onnx.verify.verdict import Difference
 
+ABSENT = np.empty((0,) * 9)  # stands for an item that a sequence lacks
 _HUGE = 1e8  # a mask value such as -1e9 must not count as a typical one
 _SPREADS = 3  # how many times as far as the source itself moves an output may be off
 

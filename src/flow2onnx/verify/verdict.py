@@ -24,11 +24,12 @@ class Difference:
 class Cause:
     """Where a mismatch begins."""
 
-    kind: str  # handler, pass, reader, writer, onnxruntime, rounding or unknown
+    kind: str  # handler, pass, reader, writer, onnxruntime, target, rounding or unknown
     description: str  # a sentence for the user, which holds all of the below
     culprit: str = ""  # the handler's full name, or the pass's
     node: str = ""  # the source node, with its path through the calls
     op: str = ""
+    layers: tuple[tuple[str, str, float], ...] = ()  # each source node in order: name, op, relative error
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,22 @@
 """From samples to a verdict."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from flow2onnx.verify.compare.evidence import Evidence
-from flow2onnx.verify.compare.rounding_noise import neighbourhoods
+from flow2onnx.verify.compare.rounding_noise import RoundingNoise, Spreads
 from flow2onnx.verify.models import safety
 from flow2onnx.verify.models.candidate import InterfaceMismatch
 from flow2onnx.verify.models.reference import Reference
-from flow2onnx.verify.runners import Array, Arrays, Run
+from flow2onnx.verify.runners import Arrays, Run
 from flow2onnx.verify.runners.child_process import RunError, Stopped
-from flow2onnx.verify.samples.search import Sample, Sampler
-from flow2onnx.verify.tolerances import FULL, STRICT, Tolerance, compare, form, spread_of
+from flow2onnx.verify.samples.search import Sample
+from flow2onnx.verify.tolerances import ABSENT, FULL, STRICT, Tolerance, compare, form
 from flow2onnx.verify.verdict import Cause, Difference, Status, Verdict
 
-_NONE = np.empty((0,) * 9)  # stands for an item that a sequence lacks
-Spreads = Mapping[str, Array | None]  # how far rounding moves each output of the source
 _NO_SPREADS: Spreads = {}
+_MOST_CHECKED_ELEMENTS = 2**15  # of a sample on which the ops are checked one by one
 _REPEATS = 6  # of one sample, to see whether the source agrees with itself
 
 
@@ -42,123 +38,121 @@ Locate = Callable[[Failure], Cause | Ambiguity | None]
 
 @dataclass
 class Comparison:
+    """Of one file, in one runtime, with the source."""
+
     reference: Reference
     tolerance: Tolerance
-    given: Arrays | None  # the user's own inputs
-    _samples: Iterator[Sample] = field(default_factory=lambda: iter(()))
+    noise: RoundingNoise
+    run: Run
+    locate: Locate
+    runtime: str = "onnxruntime"
+    compared: list[Sample] = field(default_factory=list)
     _notes: dict[str, None] = field(default_factory=dict)
-    _nondeterministic: dict[str, str] = field(
-        default_factory=dict
-    )  # why an output's values cannot be compared
+    _nondeterministic: dict[str, str] = field(default_factory=dict)  # why an output cannot be compared
     _has_checked_ops: bool = False
 
-    @property
-    def _wanted(self) -> int:
-        if self.given is not None:
-            return 1
-        return 2 if self.reference.is_large else 5
+    def __post_init__(self) -> None:
+        self.evidence = Evidence(self.reference)
 
-    def prepare(self) -> None:
-        """Run the source on the first samples. Raises `RunError` with the reason if it takes none."""
-        reference = self.reference
-        try:
-            if self.given is not None:
-                self._samples = iter([Sample(self.given, reference.run(self.given))])
-                return
-            is_random = reference.find(safety.is_random) is not None
-            sampler = Sampler(
-                reference.specs, reference.run, is_large=reference.is_large, is_random=is_random
-            )
-            samples = iter(sampler)
-            self._samples = itertools.chain(list(itertools.islice(samples, self._wanted)), samples)
-        except RunError as error:
-            if self.given is not None:
-                raise RunError(f"{reference.name} fails on the sample inputs: {error}") from error
-            raise RunError(
-                f"{reference.name} took none of the inputs that were tried ({error}): pass --sample-inputs"
-            ) from error
+    def first_mismatch(self, samples: Iterable[Sample]) -> Verdict | None:
+        for sample in samples:
+            try:
+                mismatch = self._try(sample)
+            except Stopped:
+                if not self.compared:
+                    raise
+                self._notes[f"{self.runtime} ran out of time or memory on {described(sample.feed)}"] = None
+                continue
+            if mismatch:
+                return replace(mismatch, reference=self.reference.name, samples=self.evidence.samples + 1)
+        return None
 
-    def judge(self, run: Run, locate: Locate) -> Verdict:
-        evidence = Evidence(self.reference)
-        for sample in self._samples:
-            if mismatch := self._try(sample, run, locate, evidence):
-                return replace(mismatch, reference=self.reference.name, samples=evidence.samples + 1)
-            if evidence.samples >= self._wanted and (self._nondeterministic or evidence.is_enough()):
-                break
-        verdict = evidence.verdict(is_given=self.given is not None)
+    def while_lacking(self, samples: Iterator[Sample]) -> Iterator[Sample]:
+        """As many of these as it takes for the outputs to show something."""
+        while not (self._nondeterministic or self.evidence.is_enough()) and (sample := next(samples, None)):
+            yield sample
+
+    def verdict(self) -> Verdict:
+        """If there was no mismatch."""
+        verdict, notes = self.evidence.verdict(), list(self._notes)
         if doubt := next(iter(self._nondeterministic.values()), None):
             verdict = replace(verdict, status=Status.NOT_VERIFIED, reason=doubt)
         elif self.reference.caveat and verdict.status == Status.VERIFIED:
-            self._notes[f"as flow2onnx reads the model, {verdict.reason}"] = None
+            notes.append(f"as flow2onnx reads the model, {verdict.reason}")
         if self.reference.caveat:
             verdict = replace(verdict, status=Status.NOT_VERIFIED, reason=self.reference.caveat)
-        return replace(verdict, notes=(*verdict.notes, *self._notes))
+        return replace(verdict, notes=(*verdict.notes, *notes))
 
-    def cause_of_failure(self, locate: Locate) -> Cause | None:
+    def cause_of_failure(self, sample: Sample) -> Cause | None:
         """For a file that does not even load."""
-        found = locate(self._failure(next(self._samples)))
+        found = self.locate(self._failure(sample))
         return found if isinstance(found, Cause) else None
 
     def _failure(self, sample: Sample, names: Iterable[str] = (), spreads: Spreads = _NO_SPREADS) -> Failure:
         return Failure(sample, list(names or sample.expected), lambda y: not self._off(y, sample, spreads))
 
-    def _try(self, sample: Sample, run: Run, locate: Locate, evidence: Evidence) -> Verdict | None:
+    def _try(self, sample: Sample) -> Verdict | None:
         """The verdict, if the file is wrong on this sample."""
         try:
-            actual = run(sample.feed)
+            actual = self.run(sample.feed)
         except Stopped:
             raise
         except RunError as error:
-            reason = f"onnxruntime fails on {_described(sample.feed)}, which the source takes: {error}"
-            found = locate(self._failure(sample))
-            if isinstance(found, Ambiguity):
-                self._notes[found.note] = None
-                return None
-            return Verdict(
-                Status.MISMATCH, str(error) if isinstance(error, InterfaceMismatch) else reason, cause=found
-            )
+            return self._failed_run(sample, error)
 
         spreads = _NO_SPREADS
         if off := self._off(actual, sample, spreads):
             self._find_nondeterministic(sample, list(off))
-        if off := self._off(actual, sample, spreads):
-            for base, neighbours in neighbourhoods(self.reference, sample):
-                spreads = {
-                    name: spread_of(base[name], [n.get(name, _NONE) for n in neighbours]) for name in base
-                }
-                if not (off := self._off(actual, sample, spreads)):
-                    self._notes["some values are as far off as the source's own rounding moves them"] = None
-                    break
+            off = self._off(actual, sample, spreads)
+        for spreads in self.noise.spreads(sample) if off else ():
+            if not (off := self._off(actual, sample, spreads)):
+                self._notes["some values are as far off as the source's own rounding moves them"] = None
+                break
+        expected = sample.expected
         if off:
-            found = locate(self._failure(sample, off, spreads))
+            found = self.locate(self._failure(sample, off, spreads))
             if not isinstance(found, Ambiguity):
-                matching = [each for name, each in evidence.differences.items() if name not in off]
+                matching = [each for name, each in self.evidence.differences.items() if name not in off]
                 return _mismatch(off, sample, found, matching)
             self._notes[found.note] = None
-            sample = Sample(sample.feed, sample.expected | found.outputs)
-            off = self._off(actual, sample, spreads)
-        elif not spreads and (faint := self._small_fault(actual, sample, locate)):
-            return faint
-        compared = sample.expected.keys() - off.keys() - self._nondeterministic.keys()
-        evidence.add(actual, {name: array for name, array in sample.expected.items() if name in compared})
+            expected = expected | found.outputs
+            off = self._off(actual, Sample(sample.feed, expected), spreads)
+        elif not spreads and (mismatch := self._small_fault(actual, sample)):
+            return mismatch
+        skipped = off.keys() | self._nondeterministic.keys()
+        self.evidence.add(actual, {name: array for name, array in expected.items() if name not in skipped})
+        self.compared.append(sample)
         return None
 
-    def _small_fault(self, actual: Arrays, sample: Sample, locate: Locate) -> Verdict | None:
+    def _failed_run(self, sample: Sample, error: RunError) -> Verdict | None:
+        found = self.locate(self._failure(sample))
+        if isinstance(found, Ambiguity):
+            self._notes[found.note] = None
+            return None
+        reason = f"{self.runtime} fails on {described(sample.feed)}, which the source takes: {error}"
+        if isinstance(error, InterfaceMismatch):
+            reason = str(error)
+        return Verdict(Status.MISMATCH, reason, cause=found)
+
+    def _small_fault(self, actual: Arrays, sample: Sample) -> Verdict | None:
         """Later layers can shrink a wrong op's error to within the tolerance, if not quite to rounding."""
-        if self._has_checked_ops or self.tolerance != FULL or self.reference.is_large:
+        is_worthwhile = (
+            self.tolerance == FULL and self.runtime == "onnxruntime" and not self.reference.is_large
+        )
+        if self._has_checked_ops or not is_worthwhile or sample.size > _MOST_CHECKED_ELEMENTS:
             return None
         strict = replace(self, tolerance=STRICT)
         if not (off := strict._off(actual, sample, {})):
             return None
         self._has_checked_ops = True
-        found = locate(strict._failure(sample, off))
+        found = self.locate(strict._failure(sample, off))
         return _mismatch(off, sample, found) if isinstance(found, Cause) and found.kind == "handler" else None
 
     def _off(self, actual: Arrays, sample: Sample, spreads: Spreads) -> dict[str, Difference]:
         """A spread of None excuses all: not even the source's shape withstands rounding."""
         differences = []
         for name, expected in sample.expected.items():
-            found = actual.get(name, _NONE)
+            found = actual.get(name, ABSENT)
             is_excused = name in self._nondeterministic or (name in spreads and spreads[name] is None)
             if not is_excused or found.dtype != expected.dtype:
                 spread = spreads.get(name)
@@ -197,10 +191,10 @@ def _mismatch(
 ) -> Verdict:
     first = next(iter(off.values()))
     reason = f"the output {first.output!r} {first.detail}"
-    notes = (f"the inputs were {_described(sample.feed)}",) if sample.feed else ()
+    notes = (f"the inputs were {described(sample.feed)}",) if sample.feed else ()
     return Verdict(Status.MISMATCH, reason, "", 0, (*off.values(), *matching), cause, notes)
 
 
-def _described(feed: Arrays) -> str:
+def described(feed: Arrays) -> str:
     forms = {name: "a sequence" if isinstance(x, list) else form(x) for name, x in feed.items()}
     return ", ".join(f"{name}: {text}" for name, text in forms.items())

@@ -42,13 +42,14 @@ class Evidence:
                 self._peaks[name] = max(self._peaks[name], peak(array), largest)
 
     def is_enough(self) -> bool:
-        lacking = self._lacking(is_given=False)
+        lacking = self._lacking()
         if self._reference.is_large and self.samples > 3:
             return self._fatal(lacking) is None
         return not lacking
 
-    def verdict(self, *, is_given: bool) -> Verdict:
-        lacking, name = self._lacking(is_given=is_given), self._reference.name
+    def verdict(self) -> Verdict:
+        lacking, name = self._lacking(), self._reference.name
+        is_given = self._reference.has_user_inputs
         differences = tuple(
             replace(each, detail=lacking.get(key, "")) for key, each in self.differences.items()
         )
@@ -78,16 +79,16 @@ class Evidence:
             return next(iter(lacking))
         return None
 
-    def _lacking(self, *, is_given: bool) -> dict[str, str]:
+    def _lacking(self) -> dict[str, str]:
         """What is wrong with each output that should vary, and was not seen to."""
         source = self._reference.graph.model
         state = source.provenance.options.get("state", {}).values()
         names = dict.fromkeys([*(name for name in source.outputs if name not in state), *self._seen])
-        flaws = {name: self._flaw(name, self._seen[name], is_given) for name in names}
+        flaws = {name: self._flaw(name, self._seen[name]) for name in names}
         depends = self._reference.depends_on_inputs
         return {name: why for name, why in flaws.items() if why and (not self._seen[name] or depends(name))}
 
-    def _flaw(self, name: str, arrays: list[Array], is_given: bool) -> str:
+    def _flaw(self, name: str, arrays: list[Array]) -> str:
         if not arrays:
             return "hangs on ties or on rounding" if self.samples else "could not be compared"
         if not (arrays := [array.ravel() for array in arrays if array.size]):
@@ -97,7 +98,7 @@ class Evidence:
         if len(arrays) == 1:
             (only,) = arrays
             if only.size == 1:
-                return "" if is_given and only.item() else _CONSTANT
+                return "" if self._reference.has_user_inputs and only.item() else _CONSTANT
             return "" if self._varies(name, only, np.roll(only, only.size // 2 | 1)) else _CONSTANT
         return "" if any(self._varies(name, a, b) for a, b in pairwise(arrays)) else _CONSTANT
 

@@ -4,7 +4,7 @@ A deep network magnifies such a change, and a near tie falls either way. The fil
 that than the source is.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,13 +19,37 @@ from flow2onnx.verify.runners import Array, Arrays, onnxruntime
 from flow2onnx.verify.runners.child_process import Child, RunError
 from flow2onnx.verify.runners.tensorflow import TensorFlowRunner
 from flow2onnx.verify.samples.search import Sample
+from flow2onnx.verify.tolerances import ABSENT, spread_of
 
+Spreads = Mapping[str, Array | None]  # how far rounding moves each value of each output
 Neighbourhood = tuple[Arrays, Sequence[Arrays]]  # outputs, and others that lie close by
 _PAIRS = 4
 _MOST_PARAMETERS = 8  # a shorter vector may hold the scales of a Resize, and is no weight
 
 
-def neighbourhoods(reference: Reference, sample: Sample) -> Iterator[Neighbourhood]:
+class RoundingNoise:
+    """Keeps what it has measured, for the next file or runtime that is off on the same sample."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        self._complete: list[tuple[Sample, list[Spreads]]] = []
+
+    def spreads(self, sample: Sample) -> Iterator[Spreads]:
+        """Estimates that take ever more runs of the source."""
+        for known, estimates in self._complete:
+            if known is sample:
+                yield from estimates
+                return
+        estimates = []
+        for base, others in _neighbourhoods(self._reference, sample):
+            estimates.append(
+                {name: spread_of(base[name], [n.get(name, ABSENT) for n in others]) for name in base}
+            )
+            yield estimates[-1]
+        self._complete.append((sample, estimates))
+
+
+def _neighbourhoods(reference: Reference, sample: Sample) -> Iterator[Neighbourhood]:
     """Each has more neighbours than the last. They come in opposite pairs, so that one crosses a tie."""
     neighbours: list[Arrays] = []
     with suppress(RunError):
@@ -85,7 +109,7 @@ def _with_perturbed_weights(reference: Reference, sample: Sample) -> Iterator[Ne
     if source.provenance.format != "onnx" and not any(map(_is_weight, source.nodes.values())):
         return
     neighbours: list[Arrays] = []
-    with Child(environment=reference.environment()) as child, suppress(RunError, Flow2OnnxError):
+    with suppress(RunError, Flow2OnnxError), Child(environment=reference.environment()) as child:
         base = run(0, 0)
         for seed in range(_PAIRS):
             neighbours += [run(sign * size, seed) for sign in (1, -1)]

@@ -93,6 +93,8 @@ class DivergenceSearch:
         steps = [step for step in steps if step.node.name.startswith(prefix)]
         comparison = _TensorComparison(self, steps, values, arrays, ours, self.reference.tolerance.relative)
         finding = comparison.run(list(map(str, ours)), {} if prefix else outputs)
+        if finding.cause:
+            finding = finding._replace(cause=replace(finding.cause, layers=comparison.layers()))
         culprit = next((step for step in steps if failing and step.node.name == failing.name), None)
         if culprit and not (finding.cause and finding.cause.kind == "handler"):
             node = culprit.node
@@ -144,6 +146,7 @@ class _TensorComparison:
     arrays: Mapping[Value, Array]
     ours: Mapping[Ref, Array]
     limit: float  # of the relative error
+    errors: Mapping[Ref, float] = field(default_factory=dict)  # of the last run
 
     def run(self, tensors: list[str], outputs: Mapping[str, Ref]) -> Finding:
         search, limit = self.search, self.limit
@@ -153,6 +156,7 @@ class _TensorComparison:
             theirs = fetch(search.theirs, feed, list(dict.fromkeys([*tensors, *map(str, outputs.values())])))
             results = {name: theirs[str(ref)] for name, ref in outputs.items() if str(ref) in theirs}
             errors = {r: relative_error(a, theirs[str(r)]) for r, a in self.ours.items() if str(r) in theirs}
+            self.errors = errors
             candidates: list[tuple[float, _Step, str]] = []
             for step, error in self._suspects(errors):
                 own_error, fault = self._alone(step, feed)
@@ -171,6 +175,14 @@ class _TensorComparison:
                 own_error, step, fault = max(candidates, key=itemgetter(0), default=(0, self.steps[0], ""))
                 cause = search.blame(step, fault) if own_error > _NOTICEABLE * limit else self._growth(errors)
                 return Finding(cause, "", results)
+
+    def layers(self) -> tuple[tuple[str, str, float], ...]:
+        """An error of 1 or more, or one that no number tells, is given as 1."""
+        return tuple(
+            (step.node.name, step.node.op, min(max(errors), 1.0))
+            for step in self.steps
+            if (errors := [self.errors[ref] for ref in self._refs(step) if ref in self.errors])
+        )
 
     def _refs(self, step: _Step) -> list[Ref]:
         refs = (Ref(step.node.name, index) for index in range(len(step.outputs)))

@@ -1,13 +1,15 @@
 """An ONNX model in onnxruntime, made to take and give what its source does."""
 
+import copy
 from collections.abc import Iterable, Mapping
+from typing import Self
 
 import numpy as np
 
 from flow2onnx.readers.source import spellings_of
 from flow2onnx.verify.models.reference import Reference
 from flow2onnx.verify.runners import Array, Arrays, has_shape, rounds
-from flow2onnx.verify.runners.child_process import Child, RunError
+from flow2onnx.verify.runners.child_process import Child, Limits, RunError
 from flow2onnx.verify.runners.onnxruntime import Interface, Model, Port, Runner
 from flow2onnx.verify.settings import Boundary
 from flow2onnx.verify.tolerances import form
@@ -34,6 +36,16 @@ class Candidate:
         if unfed := [port.name for port in interface.inputs if port not in self._inputs.values()]:
             raise InterfaceMismatch(f"the file has an input {unfed[0]!r}, which the source lacks")
 
+    def in_child(self, child: Child, limits: Limits) -> Self:
+        """The same file in another runtime, which `child` has loaded."""
+        other = copy.copy(self)
+        other._child, other._limits = child, limits
+        return other
+
+    def file_feed(self, feed: Arrays) -> Arrays:
+        """With the file's names and layouts."""
+        return {self._inputs[name].name: array for name, array in laid_out(feed, self._boundary).items()}
+
     def run(self, feed: Arrays) -> Arrays:
         state: Arrays = {}
         for each in rounds(feed) if self._state else [feed]:
@@ -43,8 +55,7 @@ class Candidate:
 
     def _run_once(self, feed: Arrays) -> Arrays:
         boundary = self._boundary
-        sent = {self._inputs[name].name: array for name, array in laid_out(feed, boundary).items()}
-        received: Arrays = self._child.call("run", sent, limits=self._limits)
+        received: Arrays = self._child.call("run", self.file_feed(feed), limits=self._limits)
         results: Arrays = {}
         for name, port in self._outputs.items():
             array = received[port.name]

@@ -1,22 +1,27 @@
 """The source as something to run, with what a comparison must know about it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+import psutil
 
 from flow2onnx.readers.source import Ref, SourceModel, SourceNode
 from flow2onnx.verify.models.flat_graph import Inlined, inline
-from flow2onnx.verify.runners import Run
+from flow2onnx.verify.runners import Arrays, Run
 from flow2onnx.verify.runners.child_process import Child, Limits
 from flow2onnx.verify.samples.hints import find_hints
 from flow2onnx.verify.samples.values import Spec
 from flow2onnx.verify.tolerances import BFLOAT16, FULL, HALF, QUANTIZED, Tolerance
 
-_LARGE_WEIGHTS = 2**20  # elements
+LARGE_WEIGHTS = 2**20  # elements
 _LARGE_INPUTS = 2**15
-_QUICK_SECONDS = 60.0  # a small model that takes longer is in a loop without end
+_SHORT_SECONDS, _LONG_SECONDS = 30.0, 600.0
+_LEAST_MEMORY = 2**29
+_BYTES_PER_WEIGHT = 32  # a first run packs and copies them
+_BYTES_PER_INPUT = 2**14  # for the activations of a batch
 
 
 @dataclass
@@ -30,19 +35,32 @@ class Reference:
     name: str = ""  # of the runtime
     run: Run = field(init=False)
     caveat: str = ""  # why even a match does not verify the file
+    has_user_inputs: bool = False
+    repairs: list[Callable[[Arrays], Arrays]] = field(default_factory=list)  # make a drawn feed a valid one
 
     @cached_property
-    def is_large(self) -> bool:
+    def weights(self) -> int:
         values = (node.attrs.get("value") for node in self.graph.model.nodes.values())
-        sizes = ([dim for dim in spec.shape or () if isinstance(dim, int)] for spec in self.specs)
-        return (
-            sum(value.size for value in values if isinstance(value, np.ndarray)) > _LARGE_WEIGHTS
-            or sum(np.prod(dims, dtype=float) for dims in sizes) > _LARGE_INPUTS
-        )
+        return sum(value.size for value in values if isinstance(value, np.ndarray))
+
+    @cached_property
+    def least_input(self) -> int:
+        """The elements of the inputs, if every open dim is 1."""
+        shapes = (spec.shape or () for spec in self.specs)
+        return sum(math.prod(dim for dim in shape if isinstance(dim, int)) for shape in shapes)
+
+    @property
+    def is_large(self) -> bool:
+        return self.weights > LARGE_WEIGHTS or self.least_input > _LARGE_INPUTS
 
     @property
     def limits(self) -> Limits:
-        return Limits() if self.is_large else Limits(_QUICK_SECONDS)
+        """For one run. A sample of ours is dropped if it needs more. The user's own gets all there is."""
+        available = 0.8 * psutil.virtual_memory().available
+        if self.has_user_inputs:
+            return Limits(memory=available)
+        memory = _LEAST_MEMORY + _BYTES_PER_WEIGHT * self.weights + _BYTES_PER_INPUT * self.least_input
+        return Limits(_LONG_SECONDS if self.is_large else _SHORT_SECONDS, min(memory, available))
 
     def environment(self, *, is_fast: bool = False) -> dict[str, str]:
         """For TensorFlow. Its oneDNN kernels invent a result for an image that is smaller than a window."""

@@ -43,7 +43,7 @@ class Missing(RunError):
 
 class Limits(NamedTuple):
     seconds: float = 600.0
-    memory: float = math.inf  # the bytes that the process may hold
+    memory: float = math.inf  # bytes, beyond what the process held once its runner was loaded
 
 
 class Child:
@@ -56,6 +56,7 @@ class Child:
         self._lock = threading.Lock()
         self._is_closed = False
         self._loaded: tuple[Any, ...] | None = None
+        self._loaded_memory = 0
         self._process = self._start()
         if preload:
             with suppress(OSError):
@@ -69,11 +70,12 @@ class Child:
             self._is_closed = True
             _end(self._process)
 
-    def load(self, runner: Callable[..., object], *arguments: object) -> None:
+    def load(self, runner: Callable[..., object], *arguments: object, limits: Limits | None = None) -> None:
         """Make the runner there, in place of the last one."""
         self._loaded = None
-        self._ask(("load", runner, arguments), Limits())
+        self._ask(("load", runner, arguments), limits or Limits())
         self._loaded = ("load", runner, arguments)
+        self._loaded_memory = _memory(_family(self._process))
 
     def call(self, method: str, *arguments: object, limits: Limits | None = None) -> Any:
         return self._ask(("call", method, arguments), limits or Limits())
@@ -100,6 +102,7 @@ class Child:
         self._revive()
         process, answered, exceeded = self._process, threading.Event(), threading.Event()
         assert process.stdout
+        limits = limits._replace(memory=limits.memory + self._loaded_memory)
         threading.Thread(target=_watch, args=(process, limits, answered, exceeded), daemon=True).start()
         try:
             _send(process.stdin, request)
@@ -123,24 +126,31 @@ def _watch(
     """Kill the process if it passes a limit. Polling works on every system, which resource limits do not."""
     deadline, family = time.monotonic() + limits.seconds, list[psutil.Process]()
     while not answered.wait(_POLL_SECONDS) and not exceeded.is_set():
-        with suppress(psutil.Error):
-            family = family or _family(process)
-            if time.monotonic() > deadline or sum(each.memory_info().rss for each in family) > limits.memory:
-                exceeded.set()
-                _end(process)
+        family = family or _family(process)
+        if time.monotonic() > deadline or _memory(family) > limits.memory:
+            exceeded.set()
+            _end(process)
 
 
 def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
     """The work may be done by a descendant: node, or the interpreter behind a launcher on Windows."""
-    root = psutil.Process(process.pid)
-    return [*root.children(recursive=True), root]
+    with suppress(psutil.Error):
+        if process.poll() is None:
+            root = psutil.Process(process.pid)
+            return [*root.children(recursive=True), root]
+    return []
+
+
+def _memory(family: list[psutil.Process]) -> int:
+    with suppress(psutil.Error):
+        return sum(each.memory_info().rss for each in family)
+    return 0
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    with suppress(psutil.Error):
-        for each in _family(process) if process.poll() is None else ():
+    for each in _family(process):
+        with suppress(psutil.Error):
             each.kill()
-    process.kill()
     process.wait()
     for pipe in filter(None, (process.stdin, process.stdout)):
         with suppress(OSError):

@@ -4,16 +4,12 @@ import itertools
 import math
 import re
 import time
-import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flow2onnx.errors import UsageError
-from flow2onnx.readers.source import spellings_of
-from flow2onnx.verify.runners import Array, Arrays, Run, decoded, has_shape
+from flow2onnx.verify.runners import Array, Arrays, Run
 from flow2onnx.verify.runners.child_process import Crashed, RunError, Stopped
 from flow2onnx.verify.samples import sizes, values
 from flow2onnx.verify.samples.values import Spec
@@ -27,6 +23,10 @@ class Sample(NamedTuple):
     feed: Arrays
     expected: Arrays
 
+    @property
+    def size(self) -> int:
+        return sum(array.size for array in self.feed.values() if not isinstance(array, list))
+
 
 class _Choice(NamedTuple):
     shapes: sizes.Shapes
@@ -37,7 +37,16 @@ class _Choice(NamedTuple):
 class Sampler:
     """Seeded: the same model gets the same samples. Iterating raises `RunError` if it accepts none."""
 
-    def __init__(self, specs: Sequence[Spec], run: Run, *, is_large: bool, is_random: bool) -> None:
+    def __init__(
+        self,
+        specs: Sequence[Spec],
+        run: Run,
+        *,
+        is_large: bool,
+        is_random: bool,
+        repairs: Sequence[Callable[[Arrays], Arrays]] = (),
+    ) -> None:
+        self._repairs = repairs
         self._specs, self._run, self._is_large, self._is_random = specs, run, is_large, is_random
         self._styles = [values.integer_styles(spec, specs) for spec in specs]
         self._rng = np.random.default_rng(0)
@@ -145,6 +154,8 @@ class Sampler:
                 feed[spec.name] = np.ones((), spec.dtype)  # the share that dropout keeps
             else:
                 feed[spec.name] = values.make(*arguments)
+        for repair in self._repairs:
+            feed = repair(feed)
         return feed
 
 
@@ -153,51 +164,3 @@ def _is_flawed(array: Array) -> bool:
     if array.dtype.kind != "f":
         return not array.size
     return not array.size or not np.isfinite(array).all() or (array.size > 1 and not array.any())
-
-
-def user_feed(given: Path | Mapping[str, Any], specs: Sequence[Spec]) -> Arrays:
-    """The arrays of `--sample-inputs`, checked against the model's inputs."""
-    arrays = dict(given) if isinstance(given, Mapping) else _read_arrays(Path(given))
-    feed = {}
-    for spec in specs:
-        spellings = [name for name in spellings_of(spec.name) if name in arrays]
-        if not spellings:
-            raise UsageError(
-                f"the sample inputs have no array {spec.name!r}: the model's inputs are"
-                f" {', '.join(repr(spec.name) for spec in specs)}, so save them with"
-                " numpy.savez(file, name=array)"
-            )
-        value = arrays.pop(spellings[0])
-        feed[spec.name] = list(value) if spec.is_sequence else _fitted(np.asarray(value), spec)
-    if arrays:
-        raise UsageError(
-            f"the sample inputs have an array {next(iter(arrays))!r}, which is no input: leave it out"
-        )
-    return feed  # type: ignore[return-value]
-
-
-def _read_arrays(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            return dict(archive)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise UsageError(
-            f"cannot read the sample inputs {path} ({error}): save arrays with numpy.savez(file, name=array)"
-        ) from error
-
-
-def _fitted(array: Array, spec: Spec) -> Array:
-    dims = array.shape if spec.shape is None else spec.shape
-    fits = has_shape(array, dims)
-    if fits and spec.dtype.hasobject and array.dtype.kind in "OSU":
-        return decoded(array) if array.dtype.kind == "S" else array.astype(object)
-    if fits and not spec.dtype.hasobject and array.dtype.kind in "biuf":
-        with np.errstate(all="ignore"):
-            converted = array.astype(spec.dtype)
-        if spec.dtype.kind == "f" or np.array_equal(converted, array):
-            return converted
-    wanted = ", ".join(str(dim) if isinstance(dim, int) else "any" for dim in dims)
-    raise UsageError(
-        f"the sample input {spec.name!r} is {array.dtype}{list(array.shape)}, but the source takes"
-        f" {'string' if spec.dtype.hasobject else spec.dtype}[{wanted}]: save it in that form"
-    )
