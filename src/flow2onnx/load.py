@@ -8,6 +8,7 @@ from flow2onnx.io_names import find_name, input_refs
 from flow2onnx.options import Source
 from flow2onnx.readers.defaults import apply_defaults
 from flow2onnx.readers.formats import FORMATS, detect_format
+from flow2onnx.readers.interface import input_shape
 from flow2onnx.readers.source import SourceModel
 from flow2onnx.translate.plugins import load_plugins
 
@@ -36,14 +37,13 @@ def read(source: Source) -> SourceModel:
     return replace(model, notes=[*model.notes, *idle])
 
 
-def with_shapes(model: SourceModel, shapes: Mapping[str, Sequence[int | None] | None]) -> SourceModel:
+def with_shapes(model: SourceModel, shapes: Mapping[str, Sequence[int | str | None] | None]) -> SourceModel:
     """The model with other shapes for some inputs. A dim of None or -1 is open."""
     inputs = {source.name: source for source in model.inputs}
     for spelling, dims in shapes.items():
         name = find_name(spelling, input_refs(model), "input")
         if dims is not None:
-            shape = tuple(None if dim is None or dim < 0 else int(dim) for dim in dims)
-            inputs[name] = replace(inputs[name], shape=shape)
+            inputs[name] = replace(inputs[name], shape=input_shape(dims))
     return replace(model, inputs=list(inputs.values()))
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from flow2onnx.verify import Settings
 
 FilePath: TypeAlias = str | os.PathLike[str]
-Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
+Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 Converted: TypeAlias = tuple["ModelProto", "ExternalTensorStorage | None"]
 
 

@@ -66,7 +66,11 @@ def add_source_flags(parser: Parser) -> None:
     group.add_argument(
         "--concrete-function", type=int, metavar="N", help="a SavedModel's Nth __call__, for a signature"
     )
-    add_list(group, "--inputs", "the tensors to feed; x:0[1,-1,3] sets a shape, with -1 for an open dim")
+    add_list(
+        group,
+        "--inputs",
+        "the tensors to feed; x[batch,-1,3] sets a shape, with a name or -1 for an open dim",
+    )
     add_list(group, "--outputs", "the tensors to compute")
     add_list(group, "--ignore-default", "PlaceholderWithDefault nodes that become inputs")
     add_list(group, "--use-default", "PlaceholderWithDefault nodes that keep their default")

@@ -227,9 +227,7 @@ def _applied(kind: str, operands: Iterable[Dim], low: float, high: float, usual:
     if kind == "floor":
         text = "floor({}/{})".format(*(d if str(d).isalnum() else f"({d})" for d in operands))
     if len(text) > _LONGEST_TEXT:  # the angle brackets keep such a text out of the file
-        text = (
-            f"{kind}<{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}>"
-        )
+        text = f"{kind}<{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}>"
     return _atom(text, kind, operands, low, high, usual, any(map(is_anonymous, operands)))
 
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from flow2onnx.errors import UsageError
 from flow2onnx.readers.reachability import pruned
-from flow2onnx.readers.source import SourceModel, SourceShape
+from flow2onnx.readers.source import InputShape, SourceModel
 
-_WITH_SHAPE = re.compile(r"(.*)\[\s*((?:-?\d{1,18}\s*(?:,\s*|(?=\])))*)\]")
+_DIM_NAME = r"[A-Za-z_][A-Za-z_0-9]{0,63}"
+_WITH_SHAPE = re.compile(rf"(.*)\[\s*((?:(?:-?\d{{1,18}}|{_DIM_NAME})\s*(?:,\s*|(?=\])))*)\]")
 _MAX_LISTED = 20
 
 
@@ -18,14 +19,31 @@ def listing(names: Iterable[object]) -> str:
     return ", ".join(shown[:_MAX_LISTED]) + rest or "none"
 
 
-def split_shape(text: str) -> tuple[str, SourceShape]:
-    """The name and the shape of `x:0[1,-1,3]`. The shape is None if there are no brackets."""
+def split_shape(text: str) -> tuple[str, InputShape]:
+    """The name and the shape of `x:0[batch,-1,3]`. The shape is None if there are no brackets."""
     if match := _WITH_SHAPE.fullmatch(text):
-        sizes = [int(size) for size in match[2].split(",") if size.strip()]
-        return match[1], tuple(size if size >= 0 else None for size in sizes)
+        dims = [dim.strip() for dim in match[2].split(",") if dim.strip()]
+        return match[1], input_shape(dim if dim.isidentifier() else int(dim) for dim in dims)
     if "[" in text:
-        raise UsageError(f"cannot read the shape in {text!r}: write it as name:0[1,224,-1,3], or name:0[]")
+        raise UsageError(
+            f"cannot read the shape in {text!r}: write it as name:0[batch,224,-1,3], or name:0[]"
+        )
     return text, None
+
+
+def input_shape(dims: Iterable[int | str | None]) -> InputShape:
+    """A dim is a size or a name. Otherwise it is open: negative, None or "None"."""
+
+    def dim_of(dim: int | str | None) -> int | str | None:
+        if dim is None or dim == "None":
+            return None
+        if not isinstance(dim, str):
+            return None if dim < 0 else int(dim)
+        if not re.fullmatch(_DIM_NAME, dim):
+            raise UsageError(f"{dim!r} is no name for a dim: use up to 64 letters, digits and underscores")
+        return dim
+
+    return tuple(map(dim_of, dims))
 
 
 def narrowed(model: SourceModel, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> SourceModel:

@@ -15,6 +15,8 @@ VARIANT = np.dtype([("variant", "u1")])
 
 # None is an unknown dim, or in place of the tuple an unknown rank.
 SourceShape = tuple[int | None, ...] | None
+# An input's dim may also be a name that the user gave. Dims of one name are equal.
+InputShape = tuple[int | str | None, ...] | None
 
 
 class Ref(NamedTuple):
@@ -90,7 +92,7 @@ class SourceInput:
     name: str
     ref: Ref
     dtype: DType
-    shape: SourceShape
+    shape: InputShape
 
 
 @dataclass(frozen=True, slots=True)

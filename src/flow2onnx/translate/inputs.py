@@ -17,8 +17,9 @@ _AXIS_NAMES = {
 
 
 def declare_inputs(b: Builder, inputs: Sequence[SourceInput]) -> dict[Ref, Value]:
-    """Dims of different inputs get different names: in ONNX, one name is a promise of one size."""
-    dynamic = [source for source in inputs if source.shape and None in source.shape]
+    """Only the user ties dims of different inputs: in ONNX, one name is a promise of one size."""
+    dynamic = [source for source in inputs if not all(isinstance(dim, int) for dim in source.shape or ())]
+    given = {dim for source in inputs for dim in source.shape or () if isinstance(dim, str)}
     values = {}
     prefixes: set[str] = set()
     for source in inputs:
@@ -33,14 +34,18 @@ def declare_inputs(b: Builder, inputs: Sequence[SourceInput]) -> dict[Ref, Value
             prefix += "_"
         prefixes.add(prefix)
         shape = source.shape and [
-            prefix + name if dim is None else dim
+            _unlike(prefix + name, given) if dim is None else dim
             for dim, name in zip(source.shape, _axis_names(source.shape))
         ]
         values[source.ref] = b.input(source.dtype, shape, source.name)
     return values
 
 
-def _axis_names(shape: tuple[int | None, ...]) -> Sequence[str]:
+def _unlike(name: str, taken: set[str]) -> str:
+    return _unlike(f"{name}_", taken) if name in taken else name
+
+
+def _axis_names(shape: tuple[int | str | None, ...]) -> Sequence[str]:
     names = _AXIS_NAMES.get(len(shape)) or ("batch", *(f"dim{axis}" for axis in range(1, len(shape))))
-    is_channels_first = len(shape) > 3 and shape[1] is not None and shape[-1] is None
+    is_channels_first = len(shape) > 3 and isinstance(shape[1], int) and not isinstance(shape[-1], int)
     return (names[0], names[-1], *names[1:-1]) if is_channels_first else names

@@ -134,7 +134,7 @@ def _attribute_fields(value: object) -> dict[str, Any]:
         case FunctionRef():
             return {"func": {"name": value.name}}
         case tuple():
-            return {"shape": {"dim": [{"size": -1 if size is None else size} for size in value]}}
+            return {"shape": {"dim": [{"size": size if isinstance(size, int) else -1} for size in value]}}
     return {"shape": {"unknown_rank": True}}
 
 

@@ -7,7 +7,15 @@ from typing import Any
 from flow2onnx.errors import UsageError
 from flow2onnx.readers.interface import listing, split_shape
 from flow2onnx.readers.reachability import pruned, reachable
-from flow2onnx.readers.source import Provenance, Ref, SourceInput, SourceModel, SourceNode, SourceShape
+from flow2onnx.readers.source import (
+    InputShape,
+    Provenance,
+    Ref,
+    SourceInput,
+    SourceModel,
+    SourceNode,
+    SourceShape,
+)
 from flow2onnx.readers.tflite.custom import DETECTION
 from flow2onnx.readers.tflite.flatbuffer import read_file, reported_as_damage
 from flow2onnx.readers.tflite.interface import choose_signature, find_tensor, unused_name
@@ -36,7 +44,7 @@ def _source_model(
     key, signature = choose_signature(program.file, key)
     scope = Scope(program, signature.subgraph, Nodes())
     subgraph = scope.subgraph
-    named: dict[int, tuple[str, SourceShape]] = {}
+    named: dict[int, tuple[str, InputShape]] = {}
     for text in inputs:
         is_name = text in signature.inputs or any(text == tensor.name for tensor in subgraph.tensors)
         name, shape = (text, None) if is_name else split_shape(text)
@@ -88,7 +96,7 @@ def _source_model(
     )
 
 
-def _feed(scope: Scope, index: int, name: str, shape: SourceShape) -> SourceInput:
+def _feed(scope: Scope, index: int, name: str, shape: InputShape) -> SourceInput:
     scope.nodes.stem = name
     placeholder = scope.nodes.placeholder(scope.carried_dtype(index), name)
     scope.write_carried(index, placeholder)
