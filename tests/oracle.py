@@ -91,7 +91,7 @@ class Row:
                     continue
                 raise
             expected = expected or [
-                [_as_array(y.numpy()) for y in traced(*map(tf.constant, f))] for f in feeds
+                [_as_output(y.numpy()) for y in traced(*map(tf.constant, f))] for f in feeds
             ]
             session = checked_session(encoded)
             for feed, wanted in zip(feeds, expected):
@@ -150,6 +150,11 @@ def _spec(item, name, is_dynamic):
     if is_dynamic:
         shape = item.shape if isinstance(item, Fixed) else [None] * array.ndim
     return tf.TensorSpec(shape, tf.string if array.dtype == object else array.dtype, name)
+
+
+def _as_output(result):
+    array = _as_array(result)
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
 
 def _as_array(item):

@@ -14,6 +14,7 @@ from flow2onnx.optimizer.boundaries import make_channels_first
 from flow2onnx.targets import ONNXRUNTIME, lower
 from flow2onnx.targets.onnxruntime.session import open_session
 from flow2onnx.translate.translator import translate
+from full_checker import check_fully
 from graph_fuzzer.comparing import difference
 from graph_fuzzer.programs import Arrays, Program, UndefinedError
 
@@ -52,8 +53,7 @@ def check(program: Program, passes: Sequence[Pass] = PASSES, *, runtime_optimize
 
         stage = "unloadable"
         declared = onnx.load_from_string(encoded).graph
-        if all(output.type.tensor_type.HasField("shape") for output in declared.output):
-            onnx.checker.check_model(encoded, full_check=True)
+        check_fully(encoded)
         session = open_session(encoded, optimized=runtime_optimizes, threads=1)
 
         stage = "fails"

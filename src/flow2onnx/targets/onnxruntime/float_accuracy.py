@@ -7,6 +7,7 @@ from flow2onnx.builder.value_facts import may_be_nan
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import FLOAT32, FLOAT64
 from flow2onnx.rewrite import Rules
+from flow2onnx.rewrite.patterns import scalar
 
 accurate_floats = Rules()
 
@@ -20,17 +21,17 @@ def _extreme_with_nan(b: Builder, node: Node) -> Value | None:
     x = node[0]
     if not may_be_nan(x) or not b.supports(node.op, x.dtype):
         return None
-    if any(reader.op == "Sub" and _is_sum_of_nans(reader[1], x) for reader in node.output.consumers):
+    subtracted = (reader[1].made_by("ReduceSum") for reader in node.output.consumers if reader.op == "Sub")
+    if any(total and keeps_only_nans(total[0]) for total in subtracted):  # the rule's own result
         return None
     with b.inside(b.graph):  # a new node, since the replacement must not read the one that it replaces
         extreme = b.op(node.op, *node.inputs, **node.attrs)
     return extreme - b.op("ReduceSum", b.op("Clip", x, 0, 0), *node.inputs[1:], **node.attrs)
 
 
-def _is_sum_of_nans(value: Value, x: Value) -> bool:
-    total = value.made_by("ReduceSum")
-    clip = total and total[0].made_by("Clip")
-    return clip is not None and clip[0] is x and clip.optional(1) is clip.optional(2)
+def keeps_only_nans(value: Value) -> bool:
+    clip = value.made_by("Clip")
+    return clip is not None and scalar(clip.optional(1)) == scalar(clip.optional(2)) == 0
 
 
 @accurate_floats.rule("Log")

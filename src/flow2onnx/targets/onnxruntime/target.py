@@ -11,6 +11,7 @@ from flow2onnx.targets.onnxruntime import kernels
 from flow2onnx.targets.onnxruntime.float64_functions import float64_functions
 from flow2onnx.targets.onnxruntime.float_accuracy import accurate_floats
 from flow2onnx.targets.onnxruntime.integer_arithmetic import exact_integers
+from flow2onnx.targets.onnxruntime.long_sums import accurate_sums
 from flow2onnx.targets.onnxruntime.missing_kernels import missing_kernels
 from flow2onnx.targets.onnxruntime.random_kernels import draw_without_random_kernels
 from flow2onnx.targets.onnxruntime.session import open_session
@@ -39,7 +40,12 @@ ONNXRUNTIME = Target(
     name="onnxruntime",
     kernel_tables=(kernels.supports,),
     workarounds=Rules(
-        exact_integers, accurate_floats, float64_functions, draw_without_random_kernels, missing_kernels
+        exact_integers,
+        accurate_floats,
+        accurate_sums,
+        float64_functions,
+        draw_without_random_kernels,
+        missing_kernels,
     ),
     runner="flow2onnx.verify.runners.onnxruntime",
     evaluate=_evaluate,

@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 import tensorflow as tf
 
-from oracle import Fixed, Row, awkward, noise, table
+from graphs import checked_session
+from oracle import Fixed, Row, awkward, convert, noise, table
 
 WIDE, TALL = awkward(2, 3, 5), noise(1, 6, 3)
 ALIGNMENTS = ("LEFT_LEFT", "LEFT_RIGHT", "RIGHT_LEFT", "RIGHT_RIGHT")
@@ -75,7 +77,13 @@ ROWS = [
         lambda x, k: round_trip(k)(x),
         WIDE,
         Fixed([0, 1]),
-        refused="constant",
+        more=[[TALL, [-2, 1]], [WIDE, [-2, -1]]],
+    ),
+    Row(
+        "one_diagonal_as_a_range",
+        lambda x, k: linalg.set_diag(x, x[..., 0, :2], k=k),
+        noise(3, 3),
+        Fixed([1, 1]),
     ),
     Row("older_forms", older_forms, noise(2, 4, 4)),
     Row("tensor_diag", linalg.tensor_diag, awkward(2, 6)),
@@ -83,3 +91,10 @@ ROWS = [
     Row("eye_and_trace", lambda x: [tf.eye(tf.shape(x)[1], tf.shape(x)[2]), linalg.trace(x)], TALL),
 ]
 test_rows = table(ROWS)
+
+
+def test_a_fed_range_of_one_diagonal_fails_to_run(opset):
+    source = Row("part", lambda x, k: linalg.diag_part(x, k=k), WIDE, Fixed([0, 1])).source(False)[1]
+    session = checked_session(convert(source, opset))
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, dict(zip((i.name for i in source.inputs), (WIDE, np.int32([1, 1])))))

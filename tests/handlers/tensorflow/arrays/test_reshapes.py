@@ -34,6 +34,7 @@ ROWS = [
     Row("transpose", lambda x: [tf.transpose(x), tf.transpose(x, [0, -1, 1])], X),
     Row("transpose_at_run_time", tf.transpose, X, Fixed([1, 0, 2]), refused="must be a constant"),
     Row("expand_dims", lambda x: [tf.expand_dims(x, axis) for axis in (0, -1, 2)], X),
+    Row("expand_dims_at_run_time", tf.expand_dims, X, 1, more=[[X, 0], [X, -1], [X[:0], -2], [X, -4]]),
     Row("squeeze", lambda x: [tf.squeeze(x), tf.squeeze(x, [-1]), tf.squeeze(x, [0, 2])], noise(1, 3, 1)),
     Row("space_to_batch", lambda x: tf.space_to_batch_nd(x, [2, 2], [[1, 1], [0, 2]]), IMAGE),
     Row("batch_to_space", lambda x: tf.batch_to_space(x, [2, 1], [[1, 0], [0, 2]]), IMAGE),

@@ -146,7 +146,7 @@ ROWS = [
     Row("scattered", scattered, X, [4, 0, 2]),
     Row("split_and_joined", split_and_joined, X, np.int64([1, 0, 2])),
     Row("unwritten", unwritten, X),
-    Row("complex", lambda x: tf.abs(tf.map_fn(tf.square, tf.complex(x, x))), X, refused="list plain tensors"),
+    Row("complex", lambda x: tf.abs(tf.map_fn(tf.square, tf.complex(x, x))), X),
     Row("ranks_mixed", ranks_mixed, X, refused="different ranks"),
 ]
 

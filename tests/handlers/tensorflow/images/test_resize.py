@@ -1,3 +1,4 @@
+import numpy as np
 import tensorflow as tf
 
 from oracle import Fixed, Row, noise, table
@@ -31,7 +32,29 @@ def scaled(x, kernel, antialias, scale=(0.6, 1.7), translation=(0.4, -2.3)):
     )
 
 
+PHOTOS = [
+    (600, 800),
+    (720, 1280),
+    (768, 1024),
+    (1080, 1920),
+    (1200, 1600),
+    (375, 500),
+    (427, 640),
+    (640, 480),
+]
+
+
+def pyramid(x):
+    """The sizes come from ops whose constants lie outside of the loop, where ONNX's inference is blind."""
+
+    def level(i, total):
+        return i + 1, total + tf.reduce_mean(tf.image.resize(x, [i + 2, i * 2 + 1]))
+
+    return tf.while_loop(lambda i, _: i < 3, level, (0, 0.0))[1]
+
+
 ROWS = [
+    Row("in_a_loop", pyramid, IMAGE),
     *(
         row
         for method, op in OPS.items()
@@ -74,6 +97,12 @@ ROWS = [
         more=OTHER_SIZES,
     ),
     Row("with_pad", lambda x: tf.image.resize_with_pad(x, 8, 8), IMAGE),
+    Row(
+        "with_pad_at_the_sizes_of_photos",
+        lambda x: [tf.image.resize_with_pad(x, side, side, "nearest") for side in (224, 300)],
+        np.ones((1, 480, 640, 1), np.uint8),
+        more=[[np.ones((1, *size, 1), np.uint8)] for size in PHOTOS],
+    ),
     Row(
         "keeping_the_aspect_ratio", lambda x: tf.image.resize(x, (8, 8), preserve_aspect_ratio=True), IMAGE[0]
     ),

@@ -74,6 +74,13 @@ def at_zero(z):
     return [tf.sign(z), tf.math.divide_no_nan(1 + 1j, z), tf.math.multiply_no_nan(1j / z, z), z == 0, z != 2]
 
 
+def solved(real, imag):
+    z = tf.complex(real, imag)
+    return [
+        (tf.linalg.inv(z, adj), tf.linalg.solve(z, z[..., :2] * z[..., 1:], adj)) for adj in (False, True)
+    ]
+
+
 ROWS = [
     complex_row("moves", moves),
     complex_row("sums", sums, min_opset=16),
@@ -87,7 +94,8 @@ ROWS = [
     real_row("conjugate_of_real", lambda x: raw.ConjugateTranspose(x=x, perm=[1, 0]), AUDIO),
     complex_row("through_a_branch", lambda z: tf.cond(tf.abs(z[0, 0]) > 0, lambda: z * z, lambda: -z)),
     complex_row("no_formula", tf.tanh, refused="not supported on a complex tensor"),
-    Row("complex_output", lambda x: tf.complex(x, x), PAIRS, refused="complex tensor"),
+    Row("complex_output", lambda x: tf.complex(x, x * 2), PAIRS),
+    Row("inverse_and_solve", solved, noise(2, 3, 3), noise(2, 3, 3, seed=1), tolerance=1e-4),
     complex_row(
         "fft",
         lambda z: [signal.fft(z), signal.ifft(z)],

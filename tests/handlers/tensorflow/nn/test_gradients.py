@@ -1,3 +1,5 @@
+from functools import partial
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -69,7 +71,31 @@ def grad_cam():
     return heat_map
 
 
+def resized(method, **options):
+    resize = partial(tf.image.resize, method=method, **options)
+    return lambda x: [gradient(partial(resize, size=size), x) for size in [(14, 16), (3, 11)]]
+
+
+def resized_the_old_way(x):
+    old = tf.compat.v1.image
+    return [
+        gradient(partial(resize, size=(9, 5), align_corners=corners), x)
+        for resize in (old.resize_bilinear, old.resize_nearest_neighbor, old.resize_bicubic)
+        for corners in (False, True)
+    ]
+
+
+def mirrored(x, pads):
+    return [gradient(partial(tf.pad, paddings=pads, mode=mode), x) for mode in ("REFLECT", "SYMMETRIC")]
+
+
 ROWS = [
+    *(Row(f"resize_{m}", resized(m), IMAGE, more=OTHER_SIZES) for m in ("bilinear", "nearest", "bicubic")),
+    Row("resize_antialiased", resized("lanczos3", antialias=True), IMAGE, more=OTHER_SIZES, tolerance=1e-4),
+    Row("resize_the_old_way", resized_the_old_way, IMAGE),
+    Row("mirror_pad", lambda x: mirrored(x, [[0, 0], [2, 0], [1, 5], [0, 2]]), IMAGE, more=OTHER_SIZES),
+    Row("mirror_pad_at_run_time", mirrored, X, Fixed([[3, 1], [0, 2]]), more=[[X, [[0, 0], [3, 3]]]]),
+    Row("bias", lambda x: raw.BiasAddGrad(out_backprop=x), IMAGE),
     Row("activations", lambda x: [gradient(f, x) for f in ACTIVATIONS], X),
     Row("softplus", lambda g, x: raw.SoftplusGrad(gradients=g, features=x), X, X * 9),
     Row(

@@ -144,12 +144,6 @@ ROWS = [
         [9, 0, 4, 1],
         more=[[noise(1, 2, 2), [0, 0]]],
     ),
-    Row(
-        "beam_search",
-        lambda x: tf.nn.ctc_beam_search_decoder(x, [3])[1],
-        noise(3, 1, 4),
-        refused="decode greedily",
-    ),
     Row("l2_loss", tf.nn.l2_loss, IMAGE),
     Row(
         "in_top_k",

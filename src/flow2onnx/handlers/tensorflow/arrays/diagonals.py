@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from flow2onnx.builder import Builder
-from flow2onnx.errors import UnsupportedError
 from flow2onnx.handlers.tensorflow.arrays.fills import zero_of
 from flow2onnx.handlers.tensorflow.arrays.indices import known, leading_dims, positions, trailing_dims
 from flow2onnx.ir import Value
@@ -43,11 +42,17 @@ class _Band:
     align: str  # that of the upper diagonals, then that of the lower ones
 
     @classmethod
-    def of(cls, b: Builder, k: Value | None, align: str) -> "_Band":
+    def of(cls, b: Builder, k: Value | None, align: str, is_single: bool | None = None) -> "_Band":
+        """`is_single` says whether there is one diagonal, where the ranks of the other inputs tell."""
         k = b.vector([0] if k is None else b.reshape(k, [-1]))
-        if not k.is_const and k.shape != (1,):
-            raise UnsupportedError("the range of diagonals is computed at run time, and must be a constant")
-        return cls(b, b.gather(k, 0), b.gather(k, -1 if k.is_const else 0), align)
+        low, high = b.gather(k, 0), b.gather(k, -1)
+        if is_single or k.shape == (1,):
+            return cls(b, low, low, align)
+        if not k.is_const and is_single is None:
+            # With one diagonal the result would have a dim less. Then this index is out of range.
+            b.note("a range of diagonals that is fed must hold two or more; with one, the model fails to run")
+            high = b.gather(b.vector([high]), b.cast(b.op("Equal", low, high), INT64))
+        return cls(b, low, high, align)
 
     @property
     def is_single(self) -> bool:
@@ -93,7 +98,7 @@ def _gather_where(b: Builder, x: Value, places: Value, is_wanted: Value) -> Valu
 @tf_op("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
 def matrix_from_diagonals(b: Builder, packed: Value, *options: Value, align: str = "LEFT_LEFT") -> Value:
     k, height, width, fill = options or (b.const(0), b.const(-1), b.const(-1), zero_of(b, packed.dtype))
-    band, length = _Band.of(b, k, align), b.dim(packed, -1)
+    band, length = _Band.of(b, k, align, len(packed.known_shape or ()) == 1 or None), b.dim(packed, -1)
     least_height, least_width = length - b.op("Min", band.high, 0), length + b.op("Max", band.low, 0)
     height, width = b.cast(height, INT64), b.cast(width, INT64)
     is_square, side = (height < 0) & (width < 0), b.op("Max", least_height, least_width)
@@ -106,7 +111,9 @@ def matrix_from_diagonals(b: Builder, packed: Value, *options: Value, align: str
 def set_diagonals(
     b: Builder, x: Value, packed: Value, k: Value | None = None, *, align: str = "LEFT_LEFT"
 ) -> Value:
-    return b.assume(_Band.of(b, k, align).written_over(x, packed, b.dim(x, -2), b.dim(x, -1)), x.known_shape)
+    is_single = packed.rank < x.rank if x.known_shape and packed.known_shape else None
+    band = _Band.of(b, k, align, is_single)
+    return b.assume(band.written_over(x, packed, b.dim(x, -2), b.dim(x, -1)), x.known_shape)
 
 
 @tf_op("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")

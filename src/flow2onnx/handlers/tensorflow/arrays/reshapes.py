@@ -53,7 +53,12 @@ def transpose(b: Builder, x: Value, perm: Value) -> Value:
 
 @tf_op("ExpandDims")
 def expand_dims(b: Builder, x: Value, axis: Value) -> Value:
-    return b.unsqueeze(x, axis.ints("the axis"))
+    if axis.is_const:
+        return b.unsqueeze(x, axis.ints())
+    count = rank(b, x) + 1
+    axes, new = b.range(count), b.reshape(b.cast(axis, INT64), []) % count
+    sources = b.where(b.op("Equal", axes, new), -1, axes - b.cast(axes > new, INT64))
+    return b.reshape(x, b.gather(b.vector([b.shape(x), 1]), sources))
 
 
 @tf_op("Squeeze")

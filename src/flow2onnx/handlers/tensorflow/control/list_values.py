@@ -124,6 +124,15 @@ class TensorList(Composite):
         store = Store(*(b.concat(pair, 0) for pair in zip(mine, theirs)))
         return type(self)(self.dtype, element, store)._unpadded(b)
 
+    def added(self, b: Builder, other: Self) -> Self:
+        """Element by element. One that was never written counts as zeros."""
+        if self.is_blank or other.is_blank:
+            return other if self.is_blank else self
+        element, mine, theirs = self._aligned(b, other)
+        shapes = b.op("Max", *(b.where(store.shapes < FAR, store.shapes, -1) for store in (mine, theirs)))
+        store = Store(mine.padded + theirs.padded, b.where(shapes < 0, FAR, shapes))
+        return type(self)(self.dtype, element, store)
+
     def resized(self, b: Builder, length: Value) -> Self:
         length = b.cast(length, INT64)
         if not isinstance(self.content, Store):

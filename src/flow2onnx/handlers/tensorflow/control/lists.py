@@ -9,6 +9,7 @@ from flow2onnx.builder.shape_values import elements
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.handlers.tensorflow.arrays.fills import zero_of
 from flow2onnx.handlers.tensorflow.arrays.indices import is_count_to, known, largest, merge_leading, positions
+from flow2onnx.handlers.tensorflow.control.composite_lists import CompositeList
 from flow2onnx.handlers.tensorflow.control.list_values import ElementShape, Store, TensorList
 from flow2onnx.ir import Value
 from flow2onnx.ir.dims import is_anonymous
@@ -53,13 +54,15 @@ def _as_declared(b: Builder, x: Value, element: ElementShape | None) -> Value:
 
 
 @tf_op("TensorListReserve")
-def reserve(b: Builder, shape: Value, length: Value, *, element_dtype: DType) -> TensorList:
+def reserve(b: Builder, shape: Value, length: Value, *, element_dtype: DType) -> Composite:
+    if element_dtype.names or element_dtype.kind == "c":
+        return CompositeList.blank(b.reshape(b.cast(length, INT64), []))
     blank = _blank(b, length, element_dtype, _declared(shape))
     return blank if shape.is_const else _readable(b, blank, shape)
 
 
 @tf_op("EmptyTensorList")
-def empty(b: Builder, shape: Value, most: Value, *, element_dtype: DType) -> TensorList:
+def empty(b: Builder, shape: Value, most: Value, *, element_dtype: DType) -> Composite:
     return reserve(b, shape, b.const(0), element_dtype=element_dtype)
 
 

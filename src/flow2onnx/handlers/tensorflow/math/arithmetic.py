@@ -12,7 +12,7 @@ from flow2onnx.ir.dtypes import STRING, is_float
 from flow2onnx.translate.registry import tf_op
 
 register_as_one_op({name: name for name in ("Abs", "Mul", "Neg", "Pow", "Sign", "Sub")})
-register_as_one_op({"Div": "Div", "Maximum": "Max", "Minimum": "Min", "RealDiv": "Div"})
+register_as_one_op({"Maximum": "Max", "Minimum": "Min"})
 
 
 @tf_op("Add", "AddV2")
@@ -28,6 +28,17 @@ def add_n(b: Builder, xs: list[Value]) -> Value:
 @tf_op("AccumulateNV2")
 def accumulate(b: Builder, xs: list[Value], *, shape: object) -> Value:
     return add_n(b, xs)
+
+
+@tf_op("Div", "RealDiv")
+def divide(b: Builder, x: Value, y: Value) -> Value:
+    """TensorFlow's graph optimizer multiplies by a constant's reciprocal, which may change the last bit.
+
+    That bit decides the size of the picture in `tf.image.resize_with_pad`.
+    """
+    if is_float(x.dtype) and y.is_const and not x.is_const:
+        return x * (1 / y)
+    return x / y
 
 
 @tf_op("Square")
@@ -103,7 +114,7 @@ def multiply_no_nan(b: Builder, x: Value, y: Value) -> Value:
 
 @tf_op("Xdivy")
 def x_divided_by_y(b: Builder, x: Value, y: Value) -> Value:
-    return unless_zero(b, x, x / y)
+    return unless_zero(b, x, divide(b, x, y))
 
 
 def _rounded(op: str, b: Builder, x: Value) -> Value:

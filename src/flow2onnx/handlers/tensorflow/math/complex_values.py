@@ -30,6 +30,10 @@ class Complex(Composite):
         """Keeps a handler of real tensors from taking this for a literal."""
         raise TypeError("a complex tensor is no literal")
 
+    def as_output(self, b: Builder, name: str) -> Value:
+        b.note(f"the output {name} is complex: its last axis holds the real and the imaginary part")
+        return b.concat([b.unsqueeze(part, [-1]) for part in self.tensors()], -1)
+
     def map(self, function: Callable[[Value], Value]) -> "Complex":
         """Apply a linear function to both parts."""
         return Complex(function(self.real), function(self.imag), self.is_real)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -30,11 +31,12 @@ def cumulative_product(b: Builder, x: Value, axis: Value, *, exclusive: bool, re
 
 @tf_op("CumulativeLogsumexp")
 def cumulative_log_sum_exp(b: Builder, x: Value, axis: Value, *, exclusive: bool, reverse: bool) -> Value:
-    def log_add_exp(first: Value, second: Value) -> Value:
-        gap = b.where(equal(b, first, second), 0, b.op("Abs", first - second))
-        return b.op("Max", first, second) + log1p(b, b.op("Exp", -gap))
+    return _cumulative(b, x, axis, partial(log_add_exp, b), -np.inf, exclusive, reverse)
 
-    return _cumulative(b, x, axis, log_add_exp, -np.inf, exclusive, reverse)
+
+def log_add_exp(b: Builder, first: Value, second: Value) -> Value:
+    gap = b.where(equal(b, first, second), 0, b.op("Abs", first - second))
+    return b.op("Max", first, second) + log1p(b, b.op("Exp", -gap))
 
 
 def _cumulative(

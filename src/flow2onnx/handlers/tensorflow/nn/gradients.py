@@ -8,7 +8,7 @@ from typing import Any
 from flow2onnx.builder import Builder
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.handlers.tensorflow.arrays.indices import fixed_length
+from flow2onnx.handlers.tensorflow.arrays.indices import fixed_length, known, scalars
 from flow2onnx.handlers.tensorflow.arrays.scatters import scatter_rows, update_slice
 from flow2onnx.handlers.tensorflow.nn.convolutions import (
     depthwise_convolution,
@@ -136,6 +136,29 @@ def through_slice(
     return update_slice(
         b, b.expand(b.const(0, gradient.dtype), shape), begin, end, strides, gradient, **attrs
     )
+
+
+@tf_op("MirrorPadGrad")
+def through_mirror_pad(b: Builder, gradient: Value, paddings: Value, *, mode: str) -> Value:
+    """Each margin is folded back onto the elements that it mirrors."""
+    rank, skipped = gradient.rank, int(mode == "REFLECT")
+    amounts = scalars(b, b.reshape(paddings, [2 * rank]), 2 * rank)
+    for axis, (before, after) in enumerate(zip(amounts[::2], amounts[1::2])):
+        end = b.dim(gradient, axis) - after
+        size, total = end - before, b.slice(gradient, [before], [end], [axis])
+        for start, width, place in ((0, before, b.const(skipped)), (end, after, size - after - skipped)):
+            if known(width) != 0:
+                margin = b.gather(gradient, start + width - 1 - b.range(width), axis)
+                is_axis = b.vector([int(i == axis) for i in range(rank)])
+                total += b.pad(margin, is_axis * place, is_axis * (size - place - width))
+        gradient = total
+    return gradient
+
+
+@tf_op("BiasAddGrad")
+def through_bias(b: Builder, gradient: Value, *, data_format: str) -> Value:
+    layout = Layout(b, data_format, gradient.rank)
+    return b.reduce("Sum", gradient, [0, *layout.spatial_axes])
 
 
 @tf_op("ConcatOffset")

@@ -1,7 +1,6 @@
 """Max and average pools."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from flow2onnx.errors import UnsupportedError
 from flow2onnx.handlers.tensorflow.nn.windows import Layout, with_rank
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import DType
-from flow2onnx.translate.registry import tf_op
+from flow2onnx.translate.registry import refuse, tf_op
 
 
 @tf_op("MaxPool", "MaxPool3D")
@@ -104,9 +103,9 @@ def average_pool(
     return layout.from_onnx(mean / share)
 
 
-@tf_op("FractionalMaxPool", "FractionalAvgPool")
-def fractional_pool(b: Builder, x: Value, **_: Any) -> NoReturn:
-    raise UnsupportedError("its windows are drawn at random; predict with a plain or an adaptive pool")
+refuse(
+    "FractionalMaxPool FractionalAvgPool", "its windows are drawn at random; use a plain or an adaptive pool"
+)
 
 
 def lowest(dtype: DType) -> float:

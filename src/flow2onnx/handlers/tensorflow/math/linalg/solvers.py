@@ -6,6 +6,7 @@ from flow2onnx.builder import Builder
 from flow2onnx.builder.builder import END
 from flow2onnx.builder.formulas import widened
 from flow2onnx.handlers.tensorflow.math.common import any_of, cases, equal
+from flow2onnx.handlers.tensorflow.math.complex_values import Complex, as_complex
 from flow2onnx.handlers.tensorflow.math.linalg.grid import (
     column,
     column_numbers,
@@ -91,6 +92,22 @@ def solve(b: Builder, x: Value, right: Value, *, adjoint: bool) -> Value:
 @tf_op("MatrixInverse")
 def inverse(b: Builder, x: Value, *, adjoint: bool) -> Value:
     return solve(b, x, for_each_matrix(b, identity(b, b.dim(x, -1), x.dtype), x), adjoint=adjoint)
+
+
+@tf_op("MatrixSolve", on=Complex)
+def complex_solve(b: Builder, z: Complex, right: Complex, *, adjoint: bool) -> Complex:
+    """A + iB acts on stacked parts as the real matrix [[A, -B], [B, A]], and its adjoint as the transpose."""
+    blocks = [b.concat(pair, -1) for pair in ([z.real, -z.imag], [z.imag, z.real])]
+    both = solve(b, b.concat(blocks, -2), b.concat(right.tensors(), -2), adjoint=adjoint)
+    size = b.dim(z.real, -1)
+    real, imag = (b.slice(both, [start], [start + size], [-2]) for start in (0, size))
+    return Complex(b.assume(real, right.real.known_shape), b.assume(imag, right.real.known_shape))
+
+
+@tf_op("MatrixInverse", on=Complex)
+def complex_inverse(b: Builder, z: Complex, *, adjoint: bool) -> Complex:
+    ones = for_each_matrix(b, identity(b, b.dim(z.real, -1), z.real.dtype), z.real)
+    return complex_solve(b, z, as_complex(b, ones), adjoint=adjoint)
 
 
 @tf_op("Cholesky")

@@ -1,0 +1,71 @@
+"""Gradients through resizing, which is linear in each axis: they multiply by its transposed matrices."""
+
+from collections.abc import Callable
+from functools import partial
+
+from flow2onnx.builder import Builder
+from flow2onnx.handlers.tensorflow.images.filters import resize_bicubic, scale_and_translate
+from flow2onnx.handlers.tensorflow.images.resize import resize_bilinear, resize_nearest
+from flow2onnx.handlers.tensorflow.math.linalg.grid import identity
+from flow2onnx.handlers.tensorflow.nn.windows import with_rank
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import FLOAT32, INT64
+from flow2onnx.translate.registry import tf_op
+
+# Resizes an image to a size, as the op treats the height (0) or the width (1). Only the height changes.
+_Resize = Callable[[Value, Value, int], Value]
+
+
+def _through(b: Builder, resize: _Resize, gradient: Value, sizes: list[Value]) -> Value:
+    """The matrix of an axis is what resizing makes of the identity matrix."""
+    gradient = b.cast(with_rank(b, gradient, 4), FLOAT32)
+    for i, old in enumerate(sizes):
+        column = b.unsqueeze(identity(b, old, FLOAT32), [0, 2])
+        matrix = b.squeeze(resize(column, b.vector([b.dim(gradient, i + 1), 1]), i), [0, 2])
+        gradient = b.move_axis(b.move_axis(gradient, i + 1, -1) @ matrix, -1, i + 1)
+    return gradient
+
+
+def _through_interpolation(
+    resize: Callable[..., Value],
+    b: Builder,
+    gradient: Value,
+    image: Value,
+    *,
+    align_corners: bool,
+    half_pixel_centers: bool,
+) -> Value:
+    forward = partial(resize, b, align_corners=align_corners, half_pixel_centers=half_pixel_centers)
+    result = _through(b, lambda x, size, _: forward(x, size), gradient, b.dims(image, [1, 2]))
+    return b.cast(result, image.dtype)
+
+
+tf_op("ResizeBilinearGrad")(partial(_through_interpolation, resize_bilinear))
+tf_op("ResizeBicubicGrad")(partial(_through_interpolation, resize_bicubic))
+
+
+@tf_op("ResizeNearestNeighborGrad")
+def through_nearest(
+    b: Builder, gradient: Value, original: Value, *, align_corners: bool, half_pixel_centers: bool
+) -> Value:
+    forward = partial(resize_nearest, b, align_corners=align_corners, half_pixel_centers=half_pixel_centers)
+    sizes = [b.gather(b.cast(original, INT64), i) for i in range(2)]
+    return b.cast(_through(b, lambda x, size, _: forward(x, size), gradient, sizes), gradient.dtype)
+
+
+@tf_op("ScaleAndTranslateGrad")
+def through_filter(
+    b: Builder,
+    gradient: Value,
+    image: Value,
+    scale: Value,
+    shift: Value,
+    *,
+    kernel_type: str,
+    antialias: bool,
+) -> Value:
+    def forward(x: Value, size: Value, axis: int) -> Value:
+        scales, shifts = (b.pad(b.gather(v, [axis]), [0], [1], fill) for v, fill in ((scale, 1), (shift, 0)))
+        return scale_and_translate(b, x, size, scales, shifts, kernel_type=kernel_type, antialias=antialias)
+
+    return _through(b, forward, gradient, b.dims(image, [1, 2]))

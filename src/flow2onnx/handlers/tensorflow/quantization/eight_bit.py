@@ -1,0 +1,168 @@
+"""TensorFlow 1's eight-bit ops. A tensor is its integers, and the floats that the ends of their type mean."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from flow2onnx.builder import Builder
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.handlers.tensorflow.arrays.concat_split import concat
+from flow2onnx.handlers.tensorflow.arrays.reshapes import reshape
+from flow2onnx.handlers.tensorflow.math.products import matmul
+from flow2onnx.handlers.tensorflow.nn.convolutions import convolution
+from flow2onnx.handlers.tensorflow.nn.pools import average_pool, max_pool
+from flow2onnx.handlers.tensorflow.quantization.linear import round_half_away
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
+from flow2onnx.translate.registry import tf_op
+
+
+class Quantized(NamedTuple):
+    """The three outputs of an op."""
+
+    q: Value
+    low: Value
+    high: Value
+
+
+def _step(b: Builder, low: Value, high: Value, dtype: DType) -> Value:
+    """As float64, which holds every int32."""
+    return b.cast(b.reshape(high - low, []), FLOAT64) / (2.0 ** (8 * dtype.itemsize) - 1)
+
+
+def _zero(b: Builder, low: Value, high: Value, dtype: DType) -> Value:
+    """The integer that stands for 0. It lies outside of the type if the range does not hold 0."""
+    step = _step(b, low, high, dtype)
+    steps = round_half_away(b, b.cast(b.reshape(low, []), FLOAT64) / step)
+    return np.iinfo(dtype).min - b.where(step > 0, steps, 0)
+
+
+def _floats(b: Builder, q: Value, low: Value, high: Value) -> Value:
+    step = _step(b, low, high, q.dtype)
+    centred = b.cast(q, FLOAT64) - _zero(b, low, high, q.dtype)
+    return centred * step + b.where(step > 0, 0, b.cast(b.reshape(low, []), FLOAT64))
+
+
+def _in_range(b: Builder, x: Value, low: Value, high: Value, dtype: DType) -> Quantized:
+    step, limits = _step(b, low, high, dtype), np.iinfo(dtype)
+    steps = round_half_away(b, x * b.where(step > 0, 1 / step, 0)) + _zero(b, low, high, dtype)
+    return Quantized(b.cast(b.op("Clip", steps, limits.min, limits.max), dtype), low, high)
+
+
+def _product(b: Builder, multiply: Callable[[Value, Value], Value], x: Quantized, y: Quantized) -> Quantized:
+    """float32 holds each product exactly, and their sums up to 2**24."""
+    factors = (b.cast(q, FLOAT32) - b.cast(_zero(b, low, high, q.dtype), FLOAT32) for q, low, high in (x, y))
+    sums = b.cast(b.op("Round", multiply(*factors)), INT32)
+    first, second = (b.cast(_step(b, low, high, q.dtype), FLOAT32) for q, low, high in (x, y))
+    return Quantized(sums, first * second * -(2.0**31), first * second * 2.0**31)
+
+
+def _operands(inputs: Sequence[Value]) -> tuple[Quantized, Quantized]:
+    """From two tensors that are followed by their two ranges."""
+    return Quantized(inputs[0], *inputs[2:4]), Quantized(inputs[1], *inputs[4:6])
+
+
+@tf_op("QuantizedConv2D")
+def convolve(b: Builder, *inputs: Value, strides: Sequence[int], padding: str) -> Quantized:
+    return _product(b, partial(convolution, b, strides=strides, padding=padding), *_operands(inputs))
+
+
+@tf_op("QuantizedMatMul")
+def multiply_matrices(b: Builder, *inputs: Value, transpose_a: bool, transpose_b: bool) -> Quantized:
+    multiply = partial(matmul, b, transpose_a=transpose_a, transpose_b=transpose_b)
+    return _product(b, multiply, *_operands(inputs))
+
+
+@tf_op("QuantizedMul")
+def multiply(b: Builder, *inputs: Value) -> Quantized:
+    return _product(b, Value.__mul__, *_operands(inputs))
+
+
+def _add(headroom: float, b: Builder, *inputs: Value) -> Quantized:
+    """The result's range is the widest end of the operands, times `headroom`."""
+    x, y = _operands(inputs)
+    end = b.op("Max", *(b.op("Abs", b.reshape(value, [])) for value in inputs[2:])) * headroom
+    return _in_range(b, _floats(b, *x) + _floats(b, *y), -end, end, INT32)
+
+
+tf_op("QuantizedAdd")(partial(_add, 2.0**14))
+tf_op("QuantizedBiasAdd")(partial(_add, 2.0**17))
+
+
+def _rectify(top: float, b: Builder, q: Value, low: Value, high: Value) -> Quantized:
+    floor, ceiling = (_in_range(b, b.const(end, FLOAT64), low, high, q.dtype).q for end in (0, top))
+    return Quantized(b.op("Min", b.op("Max", q, floor), ceiling), low, high)
+
+
+tf_op("QuantizedRelu")(partial(_rectify, float(np.finfo(FLOAT32).max)))
+tf_op("QuantizedRelu6")(partial(_rectify, 6.0))
+
+
+@tf_op("QuantizedMaxPool")
+def pool_maxima(
+    b: Builder,
+    q: Value,
+    low: Value,
+    high: Value,
+    *,
+    ksize: Sequence[int],
+    strides: Sequence[int],
+    padding: str,
+) -> Quantized:
+    return Quantized(max_pool(b, q, ksize=ksize, strides=strides, padding=padding), low, high)
+
+
+@tf_op("QuantizedAvgPool")
+def pool_means(
+    b: Builder,
+    q: Value,
+    low: Value,
+    high: Value,
+    *,
+    ksize: Sequence[int],
+    strides: Sequence[int],
+    padding: str,
+) -> Quantized:
+    """The mean is rounded down. The small term keeps a whole number from falling short."""
+    mean = average_pool(b, b.cast(q, FLOAT32), ksize=ksize, strides=strides, padding=padding)
+    return Quantized(b.cast(mean + 0.5 / prod(ksize), q.dtype), low, high)
+
+
+@tf_op("QuantizedReshape")
+def reshape_integers(b: Builder, q: Value, target: Value, low: Value, high: Value) -> Quantized:
+    return Quantized(reshape(b, q, target), low, high)
+
+
+@tf_op("QuantizedConcat")
+def join(b: Builder, axis: Value, parts: list[Value], lows: list[Value], highs: list[Value]) -> Quantized:
+    if parts[0].dtype != np.uint8:
+        raise UnsupportedError("only quint8 can be joined; requantize the parts first")
+    low, high = b.op("Min", *lows, 0), b.op("Max", *highs)
+    floats = concat(b, [_floats(b, *part) for part in zip(parts, lows, highs)], axis)
+    return _in_range(b, floats, low, high, parts[0].dtype)
+
+
+@tf_op("RequantizationRange")
+def used_range(b: Builder, q: Value, low: Value, high: Value) -> list[Value]:
+    least, most = (b.cast(_floats(b, b.reduce(op, q), low, high), FLOAT32) for op in ("Min", "Max"))
+    return [b.op("Min", least, 0), most]
+
+
+@tf_op("Requantize")
+def requantize(
+    b: Builder, q: Value, low: Value, high: Value, new_low: Value, new_high: Value, *, out_type: DType
+) -> Quantized:
+    """Unlike the other ops, this one counts its steps from `new_low` itself, and not from 0."""
+    step, limits = _step(b, new_low, new_high, out_type), np.iinfo(out_type)
+    above = _floats(b, q, low, high) - b.cast(b.reshape(new_low, []), FLOAT64)
+    steps = b.op("Floor", above * b.where(step > 0, 1 / step, 0) + (limits.min + 0.5))
+    return Quantized(b.cast(b.op("Clip", steps, limits.min, limits.max), out_type), new_low, new_high)
+
+
+@tf_op("QuantizeDownAndShrinkRange")
+def requantize_to_used_range(b: Builder, q: Value, low: Value, high: Value, *, out_type: DType) -> Quantized:
+    least, most = used_range(b, q, low, high)
+    return requantize(b, q, low, high, least, most, out_type=out_type)

@@ -1,0 +1,108 @@
+"""Long float32 sums, which onnxruntime adds up one by one: the mean of a white photo would be 255.4.
+
+TensorFlow adds in a tree where the last axis is among those summed, and those sums become float64 here.
+Over other axes it adds one by one too, so the pools and norms of a channels-last network stay as they are.
+"""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from flow2onnx.builder.builder import Builder
+from flow2onnx.builder.value_facts import ancestors
+from flow2onnx.ir import Node, Value, dims
+from flow2onnx.ir.dims import Dim
+from flow2onnx.ir.dtypes import BOOL, FLOAT32, FLOAT64
+from flow2onnx.rewrite import Rules
+from flow2onnx.targets.onnxruntime.float_accuracy import keeps_only_nans
+
+accurate_sums = Rules()
+
+_LONGEST = 2**13  # the error of this many equal terms stays near 1e-5
+_LONGEST_ROW = 2**16  # the same for the kernel of a layer normalization
+_NEAR = 50  # how many nodes back a convolution is looked for
+_EPSILON = 1e-5  # ONNX's default
+
+
+@accurate_sums.rule("ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare")
+def long_sum(b: Builder, node: Node) -> Value | None:
+    """ReduceSum(x)  ->  ReduceSum(x as float64) as float32"""
+    x, cast = node[0], node[0].made_by("Cast")
+    if x.dtype != FLOAT32 or keeps_only_nans(x) or (cast and cast[0].dtype == BOOL):
+        return None
+    if x.known_shape is not None and not node.optional(1):
+        axes = [axis for axis in node.attrs.get("axes", range(x.rank)) if x.shape[axis] != 1]
+        if not _is_long([x.shape[axis] for axis in axes]) or any(dim != 1 for dim in x.shape[axes[-1] + 1 :]):
+            return None
+        if _are_pixels_of_a_layer(x, axes):
+            return None
+        if not b.supports(node.op, FLOAT64) and len(axes) > 1 and node.op in ("ReduceMean", "ReduceSum"):
+            return b.op(node.op, b.op(node.op, x, axes=axes[:1], keepdims=1), **node.attrs)
+    if not b.supports(node.op, FLOAT64):
+        return None
+    return b.cast(b.op(node.op, b.cast(x, FLOAT64), *node.inputs[1:], **node.attrs), FLOAT32)
+
+
+@accurate_sums.rule("GlobalAveragePool")
+def pool_of_one_channel(b: Builder, node: Node) -> Value | None:
+    """GlobalAveragePool(x)  ->  ReduceMean(x), for a long sum over a single channel"""
+    x = node[0]
+    return b.reduce("Mean", x, range(2, x.rank), keepdims=True) if _is_one_large_channel(x) else None
+
+
+@accurate_sums.rule("InstanceNormalization")
+def norm_of_one_channel(b: Builder, node: Node) -> Value | None:
+    """InstanceNormalization(x)  ->  its formula, for long sums over a single channel"""
+    x = node[0]
+    return _normalized(b, node, range(2, x.rank)) if _is_one_large_channel(x) else None
+
+
+@accurate_sums.rule("LayerNormalization", "RMSNormalization")
+def norm_of_long_rows(b: Builder, node: Node) -> Value | None:
+    """LayerNormalization(x)  ->  its formula, for rows as long as a picture"""
+    x, axis = node[0], node.attrs["axis"]
+    if x.dtype != FLOAT32 or x.known_shape is None or len(node.outputs) > 1:
+        return None
+    size = dims.product(x.shape[axis:])
+    return (
+        _normalized(b, node, range(axis, x.rank)) if isinstance(size, int) and size > _LONGEST_ROW else None
+    )
+
+
+@accurate_sums.rule("GroupNormalization")
+def norm_of_large_groups(b: Builder, node: Node) -> Value | None:
+    """GroupNormalization(x)  ->  InstanceNormalization(x, in groups) * scale + bias
+
+    onnxruntime has no kernel for it, and the formula that it falls back on is 1% off at 256 x 256 pixels.
+    """
+    x, groups = node[0], node.attrs["num_groups"]
+    if x.dtype != FLOAT32 or x.known_shape is None or not _is_long([x.shape[1] // groups, *x.shape[2:]]):
+        return None
+    grouped = b.reshape(x, [groups, b.dim(x, 1) / groups * b.dim(x, 2)], offset=1, count=2)
+    weights = b.const([1] * groups, FLOAT32), b.const([0] * groups, FLOAT32)
+    normal = b.op("InstanceNormalization", grouped, *weights, epsilon=node.attrs.get("epsilon"))
+    scale, bias = (b.unsqueeze(vector, range(1, x.rank - 1)) for vector in node.operands[1:])
+    return b.reshape(normal, b.shape(x)) * scale + bias
+
+
+def _normalized(b: Builder, node: Node, axes: Sequence[int]) -> Value:
+    x, scale, *bias = node.operands
+    if node.op != "RMSNormalization":
+        x -= b.reduce("Mean", x, axes, keepdims=True)
+    variance = b.reduce("Mean", x * x, axes, keepdims=True)
+    return sum(bias, x / b.op("Sqrt", variance + node.attrs.get("epsilon", _EPSILON)) * scale)
+
+
+def _is_long(sizes: Sequence[Dim]) -> bool:
+    return dims.bounds(dims.product(sizes))[1] > _LONGEST
+
+
+def _is_one_large_channel(x: Value) -> bool:
+    return x.dtype == FLOAT32 and x.known_shape is not None and x.shape[1] == 1 and _is_long(x.shape[2:])
+
+
+def _are_pixels_of_a_layer(x: Value, axes: Sequence[int]) -> bool:
+    """Whether the sum runs over a channels-first feature map, which the source has channels-last."""
+    if axes[0] < 2 or x.shape[1] == 1:
+        return False
+    layers = (node for node in islice(ancestors(x), _NEAR) if node.op in ("Conv", "ConvTranspose"))
+    return any((layer.output.known_shape or ())[2:] == x.shape[2:] for layer in layers)

@@ -1,0 +1,16 @@
+"""ONNX's full check, for the tests and the fuzzer."""
+
+import onnx
+
+
+def check_fully(encoded: bytes) -> None:
+    """Raise on any fault but an input or output of unknown rank.
+
+    The pipeline answers for those, and handlers must work on such tensors, which occur inside models too.
+    """
+    model = onnx.load_from_string(encoded)
+    onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    for value in (*model.graph.input, *model.graph.output):
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.shape.SetInParent()
+    onnx.checker.check_model(model)
