@@ -64,12 +64,8 @@ def translate(
         changing = changing | translator.effects.writes
     raise_if_blocked(results)
     for name, result in zip(source.outputs, results):
-        if not isinstance(result, Value):
-            raise UnsupportedError(
-                f"the output {name!r} is {getattr(result, 'kind', '')}, which an ONNX model cannot return;"
-                " export the model with plain real tensors as its outputs"
-            )
-        b.output(result, name)
+        assert not isinstance(result, Flow2OnnxError)
+        b.output(result if isinstance(result, Value) else result.as_output(b, name), name)
     if any(node.subgraphs for node in b.graph.nodes):
         drop_unused_outputs(b.graph)
     return b

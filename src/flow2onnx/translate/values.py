@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol, Self, TypeAlias
 
 from flow2onnx.builder import Builder
-from flow2onnx.errors import Flow2OnnxError
+from flow2onnx.errors import Flow2OnnxError, UnsupportedError
 from flow2onnx.ir import Value
 from flow2onnx.readers.source import Ref, SourceFunction
 
@@ -27,6 +27,13 @@ class Composite(ABC):
     def widened(self, b: Builder, other: Self) -> Self:
         """The same value, in a form that suits `other` too. `other` may belong to another subgraph."""
         return self
+
+    def as_output(self, b: Builder, name: str) -> Value:
+        """The plain tensor that stands for it as the model's output `name`."""
+        raise UnsupportedError(
+            f"the output {name!r} is {self.kind}, which an ONNX model cannot return;"
+            " export the model with plain tensors as its outputs"
+        )
 
 
 Item: TypeAlias = Value | Composite
