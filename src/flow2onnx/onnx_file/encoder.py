@@ -132,6 +132,10 @@ def _graph(model: Model, graph: Graph, names: Names) -> bytes:
         declared = declarations.get(value.name, value)
         if (declared.dtype is not UNKNOWN or declared.type_proto) and graph.sink not in value.consumers:
             parts.append(GraphProto.value_info(_value_info(names.values[value], declared)))
+    # ONNX's checker rejects a Resize unless it knows how many sizes there are, which it may fail to infer.
+    for sizes in dict.fromkeys(node.optional(3) for node in graph.nodes if node.op == "Resize"):
+        if sizes and sizes.node and sizes.static_shape and graph.sink not in sizes.consumers:
+            parts.append(GraphProto.value_info(_value_info(names.values[sizes], sizes)))
     return b"".join(parts)
 
 
