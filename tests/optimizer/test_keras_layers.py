@@ -21,7 +21,12 @@ LAYERS = {
     ),
     "layer norm of images": (lambda k: k.LayerNormalization(center=False), IMAGE, 17, NO_STATISTICS),
     "layer norm over two axes": (lambda k: k.LayerNormalization([3, 4]), VOLUME, 17, NO_STATISTICS),
-    "group norm": (lambda k: k.GroupNormalization(2), IMAGE, 21, {"GroupNormalization": 1, "Mul": 0}),
+    "group norm": (
+        lambda k: k.GroupNormalization(2),
+        Fixed(IMAGE.array),
+        21,
+        {"GroupNormalization": 1, "Mul": 0},
+    ),
     "instance norm": (lambda k: k.GroupNormalization(-1), IMAGE, 11, NO_STATISTICS),
     "gelu": (lambda k: k.Activation("gelu"), ROWS_OF_8, 20, {"Gelu": 1, "Mul": 0}),
     "upsampling": (lambda k: k.UpSampling2D((2, 3)), IMAGE, 11, {"Resize": 1, "Tile": 0}),

@@ -53,14 +53,17 @@ def expand_before_broadcast(b: Builder, node: Node) -> Value | None:
     return None
 
 
-@clean_up.rule("Div")
+@clean_up.rule("Div", "Mul")
 def sum_over_count(b: Builder, node: Node) -> Value | None:
-    """ReduceSum(x) / count  ->  ReduceMean(x)"""
+    """ReduceSum(x) / count, or times 1 / count  ->  ReduceMean(x)"""
     total = sole(node[0], "ReduceSum")
     if total is None or "axes" not in total.attrs or not ranks_known(total) or total[0].dtype.kind != "f":
         return None
     count = product(total[0].shape[axis] for axis in total.attrs["axes"])
-    is_mean = count != 0 and scalar(node[1]) == count and node.output.known_shape == total.output.shape
+    if not isinstance(count, int) or count == 0:
+        return None
+    wanted = count if node.op == "Div" else total[0].dtype.type(1 / count)
+    is_mean = scalar(node[1]) == wanted and node.output.known_shape == total.output.shape
     return b.op("ReduceMean", total[0], **total.attrs) if is_mean else None
 
 
