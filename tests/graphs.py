@@ -13,14 +13,12 @@ from flow2onnx.onnx_file.encoder import encode
 from flow2onnx.optimizer import optimize
 from flow2onnx.targets import ONNXRUNTIME, lower
 from flow2onnx.targets.onnxruntime.session import open_session
+from full_checker import check_fully
 
 
 def checked_session(encoded, *, optimized=True):
     """A session of a model that passes the checker. An end of unknown rank is the one fault allowed."""
-    graph = onnx.load_from_string(encoded).graph
-    types = [value.type for value in (*graph.input, *graph.output)]
-    if all(type.tensor_type.HasField("shape") for type in types if type.HasField("tensor_type")):
-        onnx.checker.check_model(encoded, full_check=True)
+    check_fully(encoded)
     return open_session(encoded, optimized=optimized, threads=1)
 
 
