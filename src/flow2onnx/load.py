@@ -9,6 +9,7 @@ from flow2onnx.options import Source
 from flow2onnx.readers.defaults import apply_defaults
 from flow2onnx.readers.formats import FORMATS, detect_format
 from flow2onnx.readers.interface import input_shape
+from flow2onnx.readers.ranks import with_inferred_ranks
 from flow2onnx.readers.source import SourceModel
 from flow2onnx.translate.plugins import load_plugins
 
@@ -18,6 +19,7 @@ _READER_FLAGS = {
     "signature": "--signature_def",
     "concrete_function": "--concrete_function",
     "dequantize": "--dequantize",
+    "trust_code": "--trust-code",
 }
 
 
@@ -29,6 +31,7 @@ def read(source: Source) -> SourceModel:
     load_plugins(source.plugins)
     options = {name: getattr(source, name) for name in ("inputs", "outputs", *format.options)}
     model = apply_defaults(format.read(source.path, **options), source.ignore_default, source.use_default)
+    model = with_inferred_ranks(model)
     idle = [
         f"{flag} has no effect on a model in the format {format.name}"
         for name, flag in _READER_FLAGS.items()
@@ -38,13 +41,13 @@ def read(source: Source) -> SourceModel:
 
 
 def with_shapes(model: SourceModel, shapes: Mapping[str, Sequence[int | str | None] | None]) -> SourceModel:
-    """The model with other shapes for some inputs. A dim of None or -1 is open."""
+    """The model with other shapes for some inputs. A dim of None or -1 is open. Other ranks are inferred."""
     inputs = {source.name: source for source in model.inputs}
     for spelling, dims in shapes.items():
         name = find_name(spelling, input_refs(model), "input")
         if dims is not None:
             inputs[name] = replace(inputs[name], shape=input_shape(dims))
-    return replace(model, inputs=list(inputs.values()))
+    return with_inferred_ranks(replace(model, inputs=list(inputs.values())))
 
 
 def _start_tensorflow(op_libraries: Sequence[str]) -> None:

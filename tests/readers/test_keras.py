@@ -42,7 +42,7 @@ def save_with(library, layer, path):
 @FORMATS
 def test_code_in_a_file_is_not_run(tmp_path, library, name):
     path = save_with(library, library.layers.Lambda(lambda x: x * 2, name="twice"), tmp_path / name)
-    with pytest.raises(UnsupportedError, match=r"Lambda 'twice'.*run code.*from_keras"):
+    with pytest.raises(UnsupportedError, match=r"Lambda 'twice'.*run code.*--trust-code"):
         read_keras_file(path)
 
 

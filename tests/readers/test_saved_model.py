@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from tensorflow.core.protobuf import saved_model_pb2
 
 import reader_samples
-from flow2onnx.errors import ModelError, UnsupportedError, UsageError
+from flow2onnx.errors import ModelError, UsageError
 from flow2onnx.readers.graphdef.export import to_graph_def
 from flow2onnx.readers.graphdef.reader import read_graph_def
 from flow2onnx.readers.saved_model.reader import read_saved_model
@@ -164,6 +165,38 @@ def test_keras_exports(tmp_path, library):
     assert_computes(model, {"image": image}, {"output_0" if library is keras else "scores": source(image)})
 
 
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_keras_3_saved_by_tensorflow(tmp_path, is_wrapped):
+    """The restore op of such a model sets copies of the variables. These have one shape, to show a mix-up."""
+    source = keras.Sequential([keras.Input([3]), keras.layers.Dense(3), keras.layers.Dense(3)])
+    source.set_weights([noise(*weight.shape) + n for n, weight in enumerate(source.weights)])
+    module = tf.Module()
+    module.model = source
+    module.serve = tf.function(lambda inputs: source(inputs), input_signature=[tf.TensorSpec([None, 3])])
+    tf.saved_model.save(module if is_wrapped else source, str(tmp_path))
+    assert_computes(read_saved_model(tmp_path), {"inputs": X}, {"output_0": source(X)})
+
+
+def test_without_a_saver_variables_and_tables_come_from_the_objects(tmp_path):
+    (tmp_path / "words.txt").write_text("b\nc\n")
+    module = Rich(tmp_path / "words.txt")
+    serve = tf.function(lambda keys: module.lookups(keys) | {"weight": module.weight + 0}, autograph=False)
+    options = tf.saved_model.SaveOptions(experimental_skip_saver=True)
+    signature = serve.get_concrete_function(tf.TensorSpec([None], tf.string))
+    tf.saved_model.save(module, str(tmp_path / "model"), signature, options)
+    expected = LOOKED_UP | {"weight": module.weight}
+    assert_computes(read_saved_model(tmp_path / "model"), {"keys": ["a", "b"]}, expected)
+
+
+def test_tensorflow_2_as_text(rich, tmp_path):
+    binary = shutil.copytree(rich[0], tmp_path / "model") / "saved_model.pb"
+    text = str(saved_model_pb2.SavedModel.FromString(binary.read_bytes()))
+    binary.with_suffix(".pbtxt").write_text(text)
+    binary.unlink()
+    assert_computes(read_saved_model(binary.parent, signature="lookups"), {"keys": ["a", "b"]}, LOOKED_UP)
+    assert_computes(read_saved_model(binary.parent, concrete_function=1), {"x": ["a", "b"]}, LOOKED_UP)
+
+
 @pytest.mark.parametrize("as_text", [False, True])
 def test_tensorflow_1(tmp_path, as_text):
     (tmp_path / "words.txt").write_text("b\nc\n")
@@ -195,8 +228,8 @@ def test_tensorflow_1(tmp_path, as_text):
     builder.save(as_text)
     (tmp_path / "words.txt").unlink()
     assert_computes(read_saved_model(tmp_path / "model", ["gpu", "serve"]), {"words": ["c", "?"]}, expected)
-    with pytest.raises(UnsupportedError, match="sparse or ragged"):
-        read_saved_model(tmp_path / "model", ["gpu", "serve"], "sparse")
+    parts = read_saved_model(tmp_path / "model", ["gpu", "serve"], "sparse").inputs
+    assert [part.name for part in parts] == ["s/indices", "s/values", "s/dense_shape"]
 
 
 def test_weights_are_mapped_and_tensorflow_is_not_imported(tmp_path):

@@ -14,6 +14,7 @@ from generate_op_signatures import registry
 ROOTS = [
     descriptor_pool.Default().FindMessageTypeByName("tensorflow.SavedModel"),
     descriptor_pool.Default().FindMessageTypeByName("tensorflow.SavedObjectGraph"),
+    descriptor_pool.Default().FindMessageTypeByName("tensorflow.ConfigProto"),
     tensor_bundle_pb2.BundleEntryProto.DESCRIPTOR,
     tensor_bundle_pb2.BundleHeaderProto.DESCRIPTOR,
     trackable_object_graph_pb2.TrackableObjectGraph.DESCRIPTOR,
@@ -47,6 +48,11 @@ def test_dtypes_have_tensorflows_numbers():
     assert decode_dtype(tf.quint8.as_datatype_enum) == np.uint8
     with pytest.raises(UnsupportedError, match="dtype number 24"):
         decode_dtype(24)
+
+
+def test_the_kinds_of_type_spec_have_tensorflows_numbers():
+    theirs = descriptor_pool.Default().FindEnumTypeByName("tensorflow.TypeSpecProto.TypeSpecClass")
+    assert all(schema.TYPE_SPEC_CLASSES[kind.number] == kind.name for kind in theirs.values)
 
 
 def test_the_table_of_signatures_agrees_with_the_registry():

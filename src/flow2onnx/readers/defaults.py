@@ -39,5 +39,5 @@ def apply_defaults(
 
     provenance = model.provenance
     if inputs != list(model.inputs) and provenance.options.get("signature"):
-        provenance = replace(provenance, options={**provenance.options, "signature": None})
+        provenance = provenance.with_options(signature=None)
     return pruned(replace(model, inputs=inputs, provenance=provenance))

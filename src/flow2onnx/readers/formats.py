@@ -63,13 +63,16 @@ def _is_graph_def(path: Path, head: bytes) -> bool:
     return head[0] == 0x0A and b"\x0a" in head[2:7]
 
 
+_USER_CODE = ("plugins", "trust_code")
 _TABLE = (
     Format(
         "saved_model", "read_saved_model", _is_saved_model, (), ("tags", "signature", "concrete_function")
     ),
     Format("tflite", "read_tflite", _is_tflite, (".tflite", ".lite"), ("signature", "dequantize")),
-    Format("tfjs", "read_tfjs", _is_tfjs, (".json",)),
-    Format("keras", "read_keras_file", _is_keras, (".keras", ".h5", ".hdf5"), runs_tensorflow=True),
+    Format("tfjs", "read_tfjs", _is_tfjs, (".json",), _USER_CODE),
+    Format(
+        "keras", "read_keras_file", _is_keras, (".keras", ".h5", ".hdf5"), _USER_CODE, runs_tensorflow=True
+    ),
     Format("checkpoint", "read_checkpoint", _is_checkpoint),
     Format("graphdef", "read_graph_def", _is_graph_def, (".pb", ".pbtxt", ".graphdef", ".prototxt")),
 )

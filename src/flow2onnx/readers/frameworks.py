@@ -54,7 +54,7 @@ def import_framework(name: str) -> ModuleType:
         with _LOCK, _muted_stderr(), warnings.catch_warnings(action="ignore"):
             return importlib.import_module(name)
     except ImportError as error:
-        package = "tf_keras" if name == "tf_keras" else "tensorflow"
+        package = "tensorflow" if name == "keras" else name
         raise UsageError(f"this model needs {name} ({error}): pip install {package}") from error
 
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from flow2onnx.errors import Flow2OnnxError, ModelError, UnsupportedError, UsageError
 from flow2onnx.readers.frameworks import import_framework, quiet, reason_of
-from flow2onnx.readers.graphdef.interface import describe_input
+from flow2onnx.readers.graphdef.interface import describe_input, with_interface
 from flow2onnx.readers.graphdef.nodes import Graph
 from flow2onnx.readers.graphdef.state import find_table_fillers, load_state, table_import
+from flow2onnx.readers.interface import is_own_interface, narrowed
 from flow2onnx.readers.protobuf.messages import parse_binary
 from flow2onnx.readers.protobuf.values import read_only, string_array
 from flow2onnx.readers.source import (
@@ -30,10 +31,16 @@ def read_function(function: object, input_signature: object = None) -> SourceMod
     specs = _specs(input_signature)
     concrete = _trace(function, specs)
     names = _parameter_names(concrete, specs or getattr(function, "input_signature", None) or ())
-    return _read_concrete(concrete, "graphdef", names, _keys_of(concrete.structured_outputs))
+    keys = _keys_of(concrete.structured_outputs)
+    return load_state(_model_of(concrete, _graph_of(concrete), "graphdef", names, keys))
 
 
-def read_keras_model(model: object, input_signature: object = None) -> SourceModel:
+def read_keras_model(
+    model: object,
+    input_signature: object = None,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+) -> SourceModel:
     """Read a model as it predicts. Inputs and outputs have the names of their layers, or of their specs."""
     tf = import_framework("tensorflow")
     if not hasattr(model, "layers") or not callable(model):
@@ -49,8 +56,15 @@ def read_keras_model(model: object, input_signature: object = None) -> SourceMod
 
     concrete = _trace(predict, specs)
     named = [spec.name for spec in flat]
-    read = _read_concrete(concrete, "keras", named if all(named) else None, _output_names(model, concrete))
-    return replace(read, provenance=Provenance("keras", options={**read.provenance.options, "model": model}))
+    graph = _graph_of(concrete, with_shapes=bool(inputs))
+    whole = _model_of(concrete, graph, "keras", named if all(named) else None, _output_names(model, concrete))
+    if is_own_interface(whole, inputs, outputs):
+        whole = replace(whole, provenance=whole.provenance.with_options(model=model))
+        return narrowed(load_state(whole), inputs, outputs)
+    provenance = Provenance(
+        "keras", options={"graph_version": graph.version, "as_read": True}
+    )  # Keras cannot cut
+    return load_state(with_interface(replace(whole, provenance=provenance), graph, inputs, outputs))
 
 
 def _specs(signature: Any) -> list[Any] | None:
@@ -141,10 +155,19 @@ def _trace(function: Any, specs: list[Any] | None) -> Any:
         ) from error
 
 
-def _read_concrete(
-    concrete: Any, source_format: str, input_names: list[str] | None, output_names: list[str] | None
+def _graph_of(concrete: Any, *, with_shapes: bool = False) -> Graph:
+    data = concrete.graph.as_graph_def(add_shapes=with_shapes).SerializeToString()
+    return Graph(parse_binary("GraphDef", data, "the graph"))
+
+
+def _model_of(
+    concrete: Any,
+    graph: Graph,
+    source_format: str,
+    input_names: list[str] | None,
+    output_names: list[str] | None,
 ) -> SourceModel:
-    graph = Graph(parse_binary("GraphDef", concrete.graph.as_graph_def().SerializeToString(), "the graph"))
+    """Puts what the function has captured into `graph`."""
     fed = _fed_tensors(concrete)
     initializers = find_table_fillers(graph)
     variables = {id(variable.handle): variable for variable in concrete.variables}
@@ -172,7 +195,9 @@ def _read_concrete(
     outputs = {name: parse_ref(tensor.name) for name, tensor in zip(output_names, concrete.outputs)}
     options = {"run": _runner(concrete, names, output_names), "graph_version": graph.version}
     provenance = Provenance(source_format, options=options)
-    return load_state(SourceModel(graph.nodes, inputs, outputs, provenance, graph.functions, initializers))
+    ranks = {name: tensor.shape.rank for name, tensor in zip(output_names, concrete.outputs)}
+    shapes = {name: (None,) * rank for name, rank in ranks.items() if rank is not None}
+    return SourceModel(graph.nodes, inputs, outputs, provenance, graph.functions, initializers, (), shapes)
 
 
 def _fed_tensors(concrete: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Reading the names and shapes that the user gives for inputs and outputs."""
 
+import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -47,20 +48,32 @@ def input_shape(dims: Iterable[int | str | None]) -> InputShape:
 
 
 def narrowed(model: SourceModel, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> SourceModel:
-    """For a model whose tensors have no names of the user's: set shapes of its inputs, and choose outputs."""
+    """Set the shapes of some of a model's own inputs, and choose among its outputs."""
     fed = {source.name: source for source in model.inputs}
     for name, shape in map(split_shape, inputs or ()):
         source = fed[_find(name, fed, "input")]
         fed[source.name] = source if shape is None else replace(source, shape=shape)
-    kept = [_find(name, model.outputs, "output") for name in outputs or model.outputs]
-    return pruned(
-        replace(model, inputs=[*fed.values()], outputs={name: model.outputs[name] for name in kept})
-    )
+    kept = {_find(name, model.outputs, "output"): shape for name, shape in map(split_shape, outputs or ())}
+    results = {name: model.outputs[name] for name in kept or model.outputs}
+    shapes = {**model.output_shapes, **{name: shape for name, shape in kept.items() if shape is not None}}
+    return pruned(replace(model, inputs=[*fed.values()], outputs=results, output_shapes=shapes))
+
+
+def unknown_name(name: str, role: str, choices: Iterable[str], nearest: Sequence[str]) -> UsageError:
+    hint = f"; the nearest names are {listing(nearest)}" if nearest else ""
+    return UsageError(f"the model has no {role} {name!r}: choose from {listing(choices)}{hint}")
+
+
+def is_own_interface(model: SourceModel, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> bool:
+    """Whether the user names only inputs and outputs that the model has already."""
+    fed = {source.name: source for source in model.inputs}
+    sides = ((inputs or (), fed), (outputs or (), model.outputs))
+    return all(known_spelling(split_shape(text)[0], own) in own for texts, own in sides for text in texts)
 
 
 def _find(name: str, known: Mapping[str, object], role: str) -> str:
     if known_spelling(name, known) not in known:
-        raise UsageError(f"the model has no {role} {name!r}: choose from {listing(known)}")
+        raise unknown_name(name, role, known, difflib.get_close_matches(name, known, cutoff=0.7))
     return known_spelling(name, known)
 
 

@@ -1,7 +1,7 @@
 """The source graph: TensorFlow ops as plain, read-only data. Every reader yields this."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -104,6 +104,10 @@ class Provenance:
     - `tags` (list of str), `signature` (str or None) and `concrete_function` (int or None), of a SavedModel.
       With `concrete_function`, our inputs and outputs are the tensors among that function's arguments and
       results, in the order of `tf.nest.flatten`. If both are None, the graph was cut at tensors of its own.
+    - `composites`, of a SavedModel: its sparse and ragged inputs. Each is a dict of its `kind`, and of
+      `parts`, which maps roles such as `values` to the names of inputs.
+    - `as_read` (bool): the graph in the files cannot compute this model, so TensorFlow must run it as we
+      read it. That is so after a cut inside a function, or where no restore op sets a variable.
     - `run`, of a model that TensorFlow holds: a function from a dict of arrays to a dict of arrays, by our
       names. `model` is the Keras model, which owns the variables that `run` reads.
     - `layers` (bool), of a TensorFlow.js model: whether it is a layers model. A graph model also has
@@ -116,6 +120,9 @@ class Provenance:
     options: Mapping[str, Any] = field(default_factory=dict)  # such as tags and the signature's name
     files: Sequence[Path] = ()  # every file that was read
 
+    def with_options(self, **options: object) -> "Provenance":
+        return replace(self, options={**self.options, **options})
+
 
 @dataclass(frozen=True, slots=True)
 class SourceModel:
@@ -126,3 +133,4 @@ class SourceModel:
     functions: Mapping[str, SourceFunction] = field(default_factory=dict)
     initializers: Sequence[str] = ()  # nodes that run once before the first call, to fill lookup tables
     notes: Sequence[str] = ()  # what the summary should tell the user
+    output_shapes: Mapping[str, InputShape] = field(default_factory=dict)  # as the file or the user says

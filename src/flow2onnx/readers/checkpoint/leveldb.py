@@ -11,6 +11,7 @@ from flow2onnx.readers.protobuf.values import read_varint
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_SIZE = 48
+_UNCOMPRESSED, _SNAPPY = 0, 1
 
 
 def extend_crc(crc: int, data: bytes) -> int:
@@ -39,15 +40,29 @@ def read_table(path: Path) -> dict[bytes, bytes]:
             content = data[offset:end]
             if masked(extend_crc(0, content)).to_bytes(4, "little") != data[end : end + 4]:
                 raise ModelError("a checksum is wrong")
-            if not content.endswith(b"\0"):
-                raise ModelError("it is compressed, which TensorFlow never does")
-            return _block_entries(content[:-1])
+            return _block_entries(_decompressed(content[:-1], content[-1]))
 
         try:
             index_handle = footer[read_varint(footer, read_varint(footer, 0)[1])[1] :]
             return {key: value for _, handle in block(index_handle) for key, value in block(handle)}
         except ModelError as error:
             raise damaged(path, str(error).partition(":")[0]) from error
+
+
+def _decompressed(block: bytes, compression: int) -> bytes:
+    if compression == _UNCOMPRESSED:
+        return block
+    if compression != _SNAPPY:
+        raise ModelError(f"a block has the unknown compression {compression}")
+    import cramjam
+
+    # Three bytes of Snappy yield 64 at most, so a larger claim is refused before it is allocated.
+    if read_varint(block, 0)[0] > 22 * len(block):
+        raise ModelError("a compressed block claims more than it can hold")
+    try:
+        return bytes(cramjam.snappy.decompress_raw(block))
+    except cramjam.DecompressionError as error:
+        raise ModelError("a block is no valid Snappy") from error
 
 
 def _block_entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:

@@ -1,94 +1,155 @@
-"""The inputs and outputs of a graph: as the user names them, or inferred where that is unambiguous."""
+"""The inputs and outputs of a graph, as the user names them. The graph is cut there."""
 
-import difflib
-import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
-
-import numpy as np
+from functools import cached_property
 
 from flow2onnx.errors import ModelError, UsageError
-from flow2onnx.readers.graphdef.nodes import Graph
-from flow2onnx.readers.interface import known_spelling, listing, split_shape
+from flow2onnx.readers.graphdef.likely_outputs import infer_outputs, unused_tensors
+from flow2onnx.readers.graphdef.nodes import PLACEHOLDERS, Graph
+from flow2onnx.readers.inner_tensors import InnerTensors, result_of
+from flow2onnx.readers.interface import known_spelling, listing, split_shape, unknown_name
 from flow2onnx.readers.protobuf.schema import Message
 from flow2onnx.readers.protobuf.values import decode_shape
 from flow2onnx.readers.reachability import reachable
-from flow2onnx.readers.source import DType, Ref, SourceInput, parse_ref
-
-PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
-# Ops whose unused results are by-products of loops, branches, statistics and logging.
-_NEVER_OUTPUTS = re.compile(r"(Ref)?(Switch|Exit|Merge|NextIteration)$|Placeholder|Assign|.*Summary(V2)?$")
-_GRADIENT_OPS = re.compile("Grad(?!ient$)|Backprop")
-_TRAINING_OPS = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]")
+from flow2onnx.readers.source import Ref, SourceInput, SourceModel, parse_ref
 
 
-def choose_interface(
-    graph: Graph,
-    inputs: Sequence[str] | None,
-    outputs: Sequence[str] | None,
-    named_inputs: Sequence[SourceInput] = (),
-    named_outputs: Mapping[str, Ref] | None = None,
-) -> tuple[list[SourceInput], dict[str, Ref]]:
-    """The inputs and outputs that the user asks for, by a tensor's name or by one of a signature."""
-    known = {source.name: source.ref for source in named_inputs}
-    if outputs:
-        keys = named_outputs or {}
-        results = {known_spelling(name, keys): _find(graph, name, keys, "output") for name in outputs}
-    else:
-        results = dict(named_outputs or {str(ref): ref for ref in _infer_outputs(graph)})
+def with_interface(
+    model: SourceModel, graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None
+) -> SourceModel:
+    """`model` with the inputs and outputs that the user asks for, by a tensor's name or one of its own.
 
-    by_ref = {source.ref: source for source in named_inputs}
+    `model` holds the nodes of `graph`. Its own inputs and outputs are those of a signature, or none.
+    """
+    finder = _Finder(graph, model.outputs)
+    results: dict[str, Ref] = {}
+    shapes = dict(model.output_shapes)
+    for spelling, shape in map(split_shape, outputs or ()):
+        found = finder.find(spelling, model.outputs, "output")
+        results |= found
+        if shape is not None:
+            shapes |= dict.fromkeys(found, shape)
+    results = results or dict(model.outputs or {str(ref): ref for ref in infer_outputs(graph)})
+
+    own = {source.ref: source for source in model.inputs}
+    known = {source.name: source.ref for source in model.inputs}
     chosen: dict[Ref, SourceInput] = {}
-    for text in inputs or ():
-        name, shape = split_shape(text)
-        ref = _find(graph, name, known, "input")
-        if ref in chosen:
-            raise UsageError(f"the input {name} is named twice: name it once")
-        source = by_ref.get(ref) or describe_input(graph, ref)
-        shape = source.shape if shape is None else shape
-        chosen[ref] = replace(source, name=known_spelling(name, known), shape=shape)
-    if chosen.keys() <= by_ref.keys() and not outputs:
-        chosen = by_ref | chosen  # an unused input of a signature stays an input
+    for spelling, shape in map(split_shape, inputs or ()):
+        found = finder.find(spelling, known, "input")
+        if shape is not None and len(found) > 1:
+            raise UsageError(f"{spelling} stands for {listing(found)}: name those, each with its own shape")
+        for name, ref in found.items():
+            if ref in chosen:
+                raise UsageError(f"the input {name} is named twice: name it once")
+            source = own.get(ref) or finder.describe(ref)
+            chosen[ref] = replace(source, name=name, shape=source.shape if shape is None else shape)
+    if chosen.keys() <= own.keys() and not outputs:
+        chosen = own | chosen  # an unused input of a signature stays an input
+
+    provenance = model.provenance
+    if finder.is_inside or provenance.options.get("as_read"):
+        results = {name: finder.inlined(ref) for name, ref in results.items()}
+        chosen = {finder.inlined(ref): replace(s, ref=finder.inlined(ref)) for ref, s in chosen.items()}
+        for name, node in finder.inner.without_idle_controls(results.values(), chosen).items():
+            graph.nodes[name] = node
+        provenance = provenance.with_options(as_read=True)
 
     needed = reachable(graph.nodes, [ref.node for ref in results.values() if ref not in chosen], chosen)
-    open_refs = [Ref(name) for name in graph.with_op(*PLACEHOLDERS) if name in needed]
-    open_refs = [ref for ref in open_refs if needed[ref.node].op in PLACEHOLDERS]
-    chosen |= {ref: source for ref, source in by_ref.items() if ref not in chosen and ref.node in needed}
-    missing = [ref for ref in open_refs if ref not in chosen]
+    chosen |= {ref: source for ref, source in own.items() if ref not in chosen and ref.node in needed}
+    placeholders = [name for name in graph.with_op(*PLACEHOLDERS) if name in needed]
+    missing = [
+        Ref(name) for name in placeholders if needed[name].op in PLACEHOLDERS and Ref(name) not in chosen
+    ]
     if missing and inputs:
         raise UsageError(f"the outputs also depend on {listing(missing)}: add that to --inputs")
-    return [*chosen.values(), *(describe_input(graph, ref) for ref in missing)], results
+    fed = [*chosen.values(), *(describe_input(graph, ref) for ref in missing)]
+    return replace(
+        model,
+        inputs=fed,
+        outputs=results,
+        output_shapes=shapes,
+        provenance=provenance,
+        notes=[*model.notes, *finder.notes],
+    )
 
 
-def _find(graph: Graph, name: str, known: Mapping[str, Ref], role: str) -> Ref:
-    if known_spelling(name, known) in known:
-        return known[known_spelling(name, known)]
-    ref = parse_ref(name)
-    if ref.node not in graph.nodes:
-        likely = (
-            graph.with_op(*PLACEHOLDERS) if role == "input" else [ref.node for ref in _unused_tensors(graph)]
-        )
-        similar = difflib.get_close_matches(ref.node, list(graph.nodes), cutoff=0.8)
-        choices = known or dict.fromkeys(f"{node}:0" for node in [*similar, *likely])
-        raise UsageError(f"the model has no {role} {name!r}: choose from {listing(choices)}")
-    dtypes = _output_dtypes(graph, ref.node)
-    if dtypes is not None and ref.output >= len(dtypes):
-        tensors = listing(Ref(ref.node, index) for index in range(len(dtypes)))
-        raise UsageError(f"the model has no {role} {name!r}: the tensors of that node are {tensors}")
-    return ref
+class _Finder:
+    """Finds tensors by name. It looks into functions only for a name that the main graph lacks."""
 
+    def __init__(self, graph: Graph, outputs: Mapping[str, Ref]) -> None:
+        self._graph, self._outputs = graph, list(outputs.values())
+        self.is_inside = False  # whether any tensor was found in a function
+        self.notes: list[str] = []
 
-def _output_dtypes(graph: Graph, name: str) -> list[DType] | None:
-    node = graph.nodes[name]
-    signature = graph.signature(node.op)
-    return signature.output_dtypes(node.attrs) if signature else None
+    @cached_property
+    def inner(self) -> InnerTensors:
+        graph = self._graph
+        roots = [ref.node for ref in self._outputs] or graph.nodes
+        inner = InnerTensors(reachable(graph.nodes, roots), graph.functions)
+        graph.inlined = inner.origins
+        return inner
+
+    def inlined(self, ref: Ref) -> Ref:
+        """A call is a NoOp once it is inlined, and its outputs are nodes of their own."""
+        return result_of(ref) if result_of(ref).node in self.inner.nodes else ref
+
+    def describe(self, ref: Ref) -> SourceInput:
+        if ref.node in self._graph.nodes:
+            return describe_input(self._graph, ref)
+        moved = self.inlined(ref)
+        self._graph.nodes[moved.node] = self.inner.nodes[moved.node]
+        return replace(describe_input(self._graph, moved), ref=ref, shape=self._graph.noted_shape(ref))
+
+    def find(self, name: str, known: Mapping[str, Ref], role: str) -> dict[str, Ref]:
+        """The tensor by the name that it gets. A node in a loop or a branch stands for their results."""
+        if known_spelling(name, known) in known:
+            return {known_spelling(name, known): known[known_spelling(name, known)]}
+        graph, ref = self._graph, parse_ref(name)
+        is_main = graph.nodes.messages.get(ref.node) is not None
+        if not is_main:
+            ref = Ref(self._full_name(name, known, role), ref.output)
+            self.is_inside = True
+        if (not is_main or graph.with_op("Enter")) and (results := self._results_around(ref.node)):
+            self.notes.append(f"{name} is inside a loop or a branch, so the cut is at {listing(results)}")
+            return results
+        count = self._output_count(ref.node, is_main)
+        if count is not None and ref.output >= count:
+            tensors = listing(Ref(parse_ref(name).node, index) for index in range(count))
+            raise UsageError(f"the model has no {role} {name!r}: the tensors of that node are {tensors}")
+        return {name: ref}
+
+    def _full_name(self, name: str, known: Mapping[str, Ref], role: str) -> str:
+        graph, node = self._graph, parse_ref(name).node
+        found = self.inner.find(node)
+        if len(found) > 1:
+            raise UsageError(f"several nodes are called {node!r}: choose from {listing(found)}")
+        if found:
+            return found[0]
+        likely = list(known)
+        if not known:
+            refs = map(Ref, graph.with_op(*PLACEHOLDERS)) if role == "input" else unused_tensors(graph)
+            likely = [str(ref) for ref in refs]
+        raise unknown_name(name, role, likely, self.inner.nearest(node, known))
+
+    def _results_around(self, node: str) -> dict[str, Ref]:
+        results = self.inner.results_around(node, self._outputs)
+        if node in self.inner.enclosing and not results:
+            raise UsageError(f"{node} is inside a loop or a branch whose results nothing uses: cut elsewhere")
+        return {str(Ref(self.inner.shortest(ref.node), ref.output)): ref for ref in results}
+
+    def _output_count(self, name: str, is_main: bool) -> int | None:
+        node = self._graph.nodes[name] if is_main else self.inner.nodes[name]
+        if not is_main and name in self.inner.origins:
+            function, own = self.inner.origins[name]
+            node = self._graph.functions[function].nodes[own]  # a call is still a call there
+        signature = self._graph.signature(node.op)
+        return len(signature.output_dtypes(node.attrs)) if signature else None
 
 
 def describe_input(graph: Graph, ref: Ref) -> SourceInput:
     node = graph.nodes[ref.node]
-    dtypes = _output_dtypes(graph, ref.node)
+    dtypes = graph.output_dtypes(ref.node)
     if dtypes is not None and ref.output >= len(dtypes):
         raise ModelError(f"the model takes {ref} as an input, but has no such tensor: it is damaged")
     if dtypes is None:
@@ -107,59 +168,3 @@ def signature_input(graph: Graph, name: str, info: Message) -> SourceInput:
     if source.shape is None and info.HasField("tensor_shape"):
         return replace(source, shape=decode_shape(info.tensor_shape) or None)
     return source
-
-
-def _unused_tensors(graph: Graph) -> list[Ref]:
-    """The tensors that depend on a placeholder, of nodes that nothing uses."""
-    users: defaultdict[str, list[str]] = defaultdict(list)
-    awaited: set[str] = set()
-    for node in graph.nodes.values():
-        awaited.update(node.controls)
-        for ref in node.inputs:
-            users[ref.node].append(node.name)
-    pending = graph.with_op(*PLACEHOLDERS) or graph.with_op("PlaceholderWithDefault")
-    variable = set(pending)
-    while pending:
-        fresh = {user for user in users.get(pending.pop(), ()) if user not in variable}
-        variable |= fresh
-        pending += fresh
-
-    ends, unused = [], variable - users.keys() - awaited
-    for name, node in graph.nodes.items():
-        if name in unused and not _NEVER_OUTPUTS.match(node.op):
-            dtypes = _output_dtypes(graph, name)
-            if dtypes is None or node.op.startswith("FusedBatchNorm"):
-                ends.append(Ref(name))
-            else:
-                ends += [Ref(name, index) for index, dtype in enumerate(dtypes) if not dtype.names]
-    return ends
-
-
-def _forward_first(graph: Graph, ends: Sequence[Ref]) -> list[Ref]:
-    """The likeliest predictions first: plain tensors that were made shortly before the gradients."""
-    forward = set(takewhile(lambda name: not _GRADIENT_OPS.search(graph.nodes[name].op), graph.nodes))
-    position = {ref: index for index, ref in enumerate(ends)}
-
-    def unlikeliness(ref: Ref) -> tuple[bool, bool, int]:
-        node = graph.nodes[ref.node]
-        is_plumbing = node.controls or node.op.startswith("Shape") or np.dtype(bool) == node.attrs.get("T")
-        return bool(is_plumbing or _GRADIENT_OPS.search(node.op)), ref.node not in forward, -position[ref]
-
-    return sorted(ends, key=unlikeliness)
-
-
-def _infer_outputs(graph: Graph) -> list[Ref]:
-    reachable(graph.nodes, graph.nodes)  # behind a missing node, the real outputs would go unseen
-    ends = _unused_tensors(graph)
-    if not ends:
-        raise UsageError(
-            f"no output can be inferred: pass --outputs, from {listing(reversed([*graph.nodes]))}"
-        )
-    if any(_TRAINING_OPS.match(node.op) for node in graph.nodes.values()):
-        likely = _forward_first(graph, ends)
-        raise UsageError(
-            "this is a training graph, so its outputs are ambiguous: pass --outputs. "
-            f"Tensors that nothing uses: {listing(likely)}. "
-            f"Placeholders: {listing(map(Ref, graph.with_op(*PLACEHOLDERS)))}"
-        )
-    return ends

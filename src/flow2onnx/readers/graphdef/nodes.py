@@ -5,14 +5,23 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from flow2onnx.errors import Flow2OnnxError, ModelError, UnsupportedError
-from flow2onnx.readers.protobuf.messages import parse_binary
+from flow2onnx.readers.protobuf.messages import parse_deferred
 from flow2onnx.readers.protobuf.schema import Message, entries
 from flow2onnx.readers.protobuf.values import decode_attribute, decode_dtype, decode_shape
 from flow2onnx.readers.signatures import OpSignature, decode_signature, signature_of
-from flow2onnx.readers.source import FunctionRef, Ref, SourceFunction, SourceNode, SourceShape, parse_ref
+from flow2onnx.readers.source import (
+    DType,
+    FunctionRef,
+    Ref,
+    SourceFunction,
+    SourceNode,
+    SourceShape,
+    parse_ref,
+)
 
 T = TypeVar("T")
 
+PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 # Before this version of the format, a placeholder of unknown rank was written like a scalar.
 SCALARS_SINCE = 22
 
@@ -63,6 +72,11 @@ def _by_name(nodes: Iterable[Message]) -> dict[str, Message]:
     return named
 
 
+def _nodes_of(function: Message) -> dict[str, Message]:
+    label = f"the function {function.signature.name!r}"
+    return _by_name(parse_deferred("NodeDef", node, label) for node in function.node_def)
+
+
 class Graph:
     """The nodes and functions of a GraphDef. `op_defs` describe custom ops, where the file has them."""
 
@@ -75,9 +89,16 @@ class Graph:
             declared | {name: f.signature for name, f in functions.items()}, decode_signature
         )
         self.version: int = graph_def.versions.producer
+        self.inlined: Mapping[str, tuple[str, str]] = {}  # the function and the own name of such nodes
 
     def signature(self, op: str) -> OpSignature | None:
         return signature_of(op) or self._declared.get(op)
+
+    def output_dtypes(self, name: str) -> list[DType] | None:
+        """None for a custom op that the file does not describe."""
+        node = self.nodes[name]
+        signature = self.signature(node.op)
+        return signature.output_dtypes(node.attrs) if signature else None
 
     def with_op(self, *ops: str) -> list[str]:
         """The names of the nodes that the file gives one of these ops."""
@@ -85,7 +106,10 @@ class Graph:
 
     def noted_shape(self, ref: Ref) -> SourceShape:
         """The shape that TensorFlow noted on a tensor when it wrote the graph. It may be stale."""
-        node = self.nodes.messages[ref.node]
+        node = self.nodes.messages.get(ref.node)
+        if ref.node in self.inlined:
+            function, name = self.inlined[ref.node]
+            node = _nodes_of(self.functions.messages[function])[name]
         notes = None if node is None else entries(node.attr).get("_output_shapes")
         if notes is None or ref.output >= len(notes.list.shape):
             return None
@@ -112,12 +136,7 @@ class Graph:
 
     def _decode_function(self, message: Message) -> SourceFunction:
         signature = message.signature
-        messages = _by_name(
-            parse_binary("NodeDef", node, f"the function {signature.name!r}")
-            if isinstance(node, bytes)
-            else node
-            for node in message.node_def
-        )
+        messages = _nodes_of(message)
         nodes = {name: self._decode_node(node) for name, node in messages.items()}
         # A node may have the name of a parameter, as the two are spelled differently in the file.
         parameters = {a.name: Ref(a.name + "@" * (a.name in nodes)) for a in signature.input_arg}

@@ -1,11 +1,10 @@
 """Frozen graphs: a GraphDef in binary or text form."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from flow2onnx.files import damaged
-from flow2onnx.readers.graphdef.interface import choose_interface
+from flow2onnx.readers.graphdef.interface import with_interface
 from flow2onnx.readers.graphdef.nodes import Graph
 from flow2onnx.readers.graphdef.state import SavedValues, find_table_fillers, load_state
 from flow2onnx.readers.protobuf.messages import read_message
@@ -31,7 +30,6 @@ def model_of_graph(
     """The model in a graph that has no signature."""
     if not graph.nodes:
         raise damaged(provenance.path or "the GraphDef", "it has no nodes")
-    fed, results = choose_interface(graph, inputs, outputs)
-    provenance = replace(provenance, options={"graph_version": graph.version})
-    model = SourceModel(graph.nodes, fed, results, provenance, graph.functions, find_table_fillers(graph))
-    return load_state(model, saver)
+    provenance = provenance.with_options(graph_version=graph.version)
+    whole = SourceModel(graph.nodes, [], {}, provenance, graph.functions, find_table_fillers(graph))
+    return load_state(with_interface(whole, graph, inputs, outputs), saver)

@@ -1,44 +1,34 @@
-"""Keras files: the `.keras` archive, zipped or not, and HDF5. Keras itself builds the model."""
+"""Reading a Keras file: Keras itself builds the model, which is then traced."""
 
 import os
 import shutil
 import tempfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
-from zipfile import BadZipFile, ZipFile
 
-from flow2onnx.errors import ModelError
-from flow2onnx.files import HDF5_MAGIC, ZIP_MAGIC, damaged, parse_json, path_inside, read_head, read_json
-from flow2onnx.readers.frameworks import import_framework, keras_of_version
+from flow2onnx.files import HDF5_MAGIC, read_head
+from flow2onnx.readers.frameworks import keras_of_version
 from flow2onnx.readers.in_memory import read_keras_model
-from flow2onnx.readers.interface import narrowed
 from flow2onnx.readers.keras.config import build_model
+from flow2onnx.readers.keras.containers import check_weights, read_config
+from flow2onnx.readers.keras.user_code import UserCode
 from flow2onnx.readers.source import Provenance, SourceModel
-
-_JSON_FILES = ("metadata.json", "config.json")
-_MAX_CONFIG_BYTES = 2**28
-# What h5py and zipfile raise on a damaged file.
-_H5PY_ERRORS = (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError)
-_ZIP_ERRORS = (BadZipFile, EOFError, zlib.error)
 
 
 def read_keras_file(
-    path: Path, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None
+    path: Path,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    plugins: Sequence[str] = (),
+    trust_code: bool = False,
 ) -> SourceModel:
-    model = narrowed(read_keras_model(load_keras_file(path)), inputs, outputs)
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    return replace(model, provenance=Provenance("keras", path, model.provenance.options, files))
-
-
-def load_keras_file(path: Path) -> Any:
-    """The model in a file, built by the Keras whose major version wrote it, with no code from the file."""
+    """The model is built by the Keras whose major version wrote it."""
     version, config = read_config(path)
-    keras = keras_of_version(version)
+    check_weights(path)
+    keras, code = keras_of_version(version), UserCode(plugins, trust_code)
 
-    def load(custom_objects: dict[str, Any]) -> Any:
+    def load(custom_objects: dict[str, object]) -> object:
         is_hdf5 = path.is_file() and read_head(path).startswith(HDF5_MAGIC)
         suffixes = (".h5", ".hdf5") if is_hdf5 else (".keras",)
         with tempfile.TemporaryDirectory() as scratch:
@@ -46,80 +36,10 @@ def load_keras_file(path: Path) -> Any:
             if path.is_file() and path.suffix not in suffixes:
                 named = shutil.copyfile(path, Path(scratch, f"model{suffixes[0]}"))
             return keras.models.load_model(
-                os.path.abspath(named), custom_objects, compile=False, safe_mode=True
+                os.path.abspath(named), custom_objects, compile=False, safe_mode=not trust_code
             )
 
-    return build_model(keras, config, path, load)
-
-
-def read_config(path: Path) -> tuple[str, dict[str, Any]]:
-    """The version of Keras that wrote a file, and the model's config. The file is checked for damage."""
-    try:
-        if os.path.isdir(path):
-            return _config_of_folder(path)
-        if read_head(path).startswith(HDF5_MAGIC):
-            return _config_of_hdf5(path)
-        if read_head(path).startswith(ZIP_MAGIC):
-            return _config_of_archive(path)
-    except _H5PY_ERRORS + _ZIP_ERRORS as error:
-        raise damaged(path, str(error)[:200]) from error
-    raise ModelError(f"{path} is no Keras file, as it is neither a zip archive nor HDF5: check its format")
-
-
-def _config_of_hdf5(path: Path) -> tuple[str, dict[str, Any]]:
-    attributes = _attributes_of(path, path)
-    if "model_config" not in attributes:
-        raise ModelError(
-            f"{path} holds weights but no model: load it into the model's code, and save that with model.save"
-        )
-    texts = [attributes.get(key, "2") for key in ("keras_version", "model_config")]
-    version, config = (text if isinstance(text, bytes) else str(text).encode() for text in texts)
-    return version.decode(), parse_json(config, path)
-
-
-def _config_of_archive(path: Path) -> tuple[str, dict[str, Any]]:
-    with ZipFile(path) as archive:
-        names = archive.namelist()
-        if not set(_JSON_FILES) <= set(names):
-            raise ModelError(
-                f"{path} is a zip archive, but no Keras model: unpack it, and name the model inside"
-            )
-        if any(archive.getinfo(name).file_size > _MAX_CONFIG_BYTES for name in _JSON_FILES):
-            raise ModelError(f"the config in {path} is past the limit of {_MAX_CONFIG_BYTES >> 20} MiB")
-        if broken := archive.testzip():
-            raise damaged(path, f"the checksum of {broken} is wrong")
-        for name in (name for name in names if name.endswith(".h5")):
-            with archive.open(name) as weights:
-                _attributes_of(weights, path)
-        metadata, config = (parse_json(archive.read(name), path) for name in _JSON_FILES)
-    return metadata.get("keras_version", "3"), config
-
-
-def _config_of_folder(path: Path) -> tuple[str, dict[str, Any]]:
-    main_file = path / "config.json"
-    config = read_json(main_file)
-    for file in path.rglob("*"):
-        path_inside(main_file, file.relative_to(path).as_posix())
-    for weights in sorted(path.glob("*.h5")) or [path / "model.weights.h5"]:
-        read_head(weights)
-        _attributes_of(weights, weights)
-    return "3", config
-
-
-def _attributes_of(source: Path | IO[bytes], label: Path) -> dict[str, Any]:
-    """The attributes of an HDF5 file, after checking that it draws on no other file."""
-    h5py = import_framework("h5py")
-    with h5py.File(source, "r") as file:
-        links: dict[str, Any] = {}
-        try:
-            file.visititems_links(links.__setitem__)
-        except SystemError as error:  # how h5py reports a broken link during a visit
-            raise damaged(label, "its index cannot be read") from error
-        for name, link in links.items():
-            item = file[name] if isinstance(link, h5py.HardLink) else None
-            is_stored_outside = isinstance(item, h5py.Dataset) and (item.external or item.is_virtual)
-            if isinstance(link, h5py.ExternalLink) or is_stored_outside:
-                raise ModelError(
-                    f"{label} takes {name!r} from another file: save the model with its weights inside"
-                )
-        return dict(file.attrs)
+    with code.names_for_lambdas(keras):
+        model = read_keras_model(build_model(keras, config, path, code, load), None, inputs, outputs)
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return replace(model, provenance=Provenance("keras", path, model.provenance.options, files))

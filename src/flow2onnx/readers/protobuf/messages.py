@@ -47,6 +47,11 @@ def parse_binary(kind: str, data: bytes | memoryview, label: Path | str) -> Mess
         raise damaged(label, f"it does not parse as a {kind}") from error
 
 
+def parse_deferred(kind: str, field: Message | bytes, label: Path | str) -> Message:
+    """A field that stays bytes in a binary file. In a text file it is parsed already."""
+    return parse_binary(kind, field, label) if isinstance(field, bytes) else field
+
+
 def _parse_text(kind: str, data: bytes | memoryview, label: Path | str) -> Message:
     from google.protobuf import text_format
 

@@ -20,6 +20,9 @@ _BUILDING = threading.Lock()
 DATA_TYPES = """INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL QINT8 QUINT8 QINT32
     BFLOAT16 QINT16 QUINT16 UINT16 COMPLEX128 HALF RESOURCE VARIANT UINT32 UINT64""".split()
 REFERENCE = 100
+TYPE_SPEC_CLASSES = """UNKNOWN SPARSE_TENSOR_SPEC INDEXED_SLICES_SPEC RAGGED_TENSOR_SPEC TENSOR_ARRAY_SPEC
+    DATA_DATASET_SPEC DATA_ITERATOR_SPEC OPTIONAL_SPEC PER_REPLICA_SPEC VARIABLE_SPEC ROW_PARTITION_SPEC
+    RESERVED REGISTERED_TYPE_SPEC EXTENSION_TYPE_SPEC""".split()
 
 # Each field is `name:number:type`. `*T` is a list, `{T}` a map from strings, `|T` a member of the oneof.
 MESSAGES = {
@@ -46,8 +49,8 @@ MESSAGES = {
     "VersionDef": "producer:1:int32",
     "GraphDef": "node:1:*NodeDef library:2:FunctionDefLibrary versions:4:VersionDef",
     # SavedModels and the .meta files of checkpoints
-    "CooSparse": "",
-    "CompositeTensor": "",
+    "CooSparse": "values_tensor_name:1:string indices_tensor_name:2:string dense_shape_tensor_name:3:string",
+    "CompositeTensor": "type_spec:1:TypeSpecProto components:2:*TensorInfo",
     "TensorInfo": """name:1:|string coo_sparse:4:|CooSparse composite_tensor:5:|CompositeTensor
         dtype:2:DataType tensor_shape:3:TensorShapeProto""",
     "SignatureDef": "inputs:1:{TensorInfo} outputs:2:{TensorInfo}",
@@ -60,14 +63,14 @@ MESSAGES = {
     "MetaInfoDef": "stripped_op_list:2:OpList tags:4:*string",
     "MetaGraphDef": """meta_info_def:1:MetaInfoDef graph_def:2:GraphDef saver_def:3:SaverDef
         collection_def:4:{CollectionDef} signature_def:5:{SignatureDef} asset_file_def:6:*AssetFileDef
-        object_graph_def:7:bytes""",
+        object_graph_def:7:SavedObjectGraph""",
     "SavedModel": "meta_graphs:2:*MetaGraphDef",
     # The options of a session
     "OptimizerOptions": "opt_level:3:int32 do_function_inlining:4:bool",
     "RewriterConfig": "disable_meta_optimizer:19:bool",
     "GraphOptions": "optimizer_options:3:OptimizerOptions rewrite_options:10:RewriterConfig",
     "ConfigProto": "allow_soft_placement:7:bool graph_options:10:GraphOptions",
-    # The Python objects of a SavedModel. They are large and seldom needed, so they are parsed on use.
+    # The Python objects of a SavedModel
     "ObjectReference": "node_id:1:int32 local_name:2:string",
     "SavedFunction": "concrete_functions:1:*string",
     "SavedResource": "",
@@ -84,7 +87,10 @@ MESSAGES = {
     "PairValue": "key:1:string value:2:StructuredValue",
     "NamedTupleValue": "values:2:*PairValue",
     "DictValue": "fields:1:{StructuredValue}",
-    "StructuredValue": """tensor_spec_value:33:|TensorSpecProto list_value:51:|TupleValue
+    "TypeSpecProto": "type_spec_class:1:TypeSpecClass type_state:2:StructuredValue",
+    "StructuredValue": """int64_value:12:sint64 tensor_shape_value:31:TensorShapeProto
+        tensor_dtype_value:32:DataType tensor_spec_value:33:|TensorSpecProto
+        type_spec_value:34:|TypeSpecProto list_value:51:|TupleValue
         tuple_value:52:|TupleValue dict_value:53:|DictValue named_tuple_value:54:|NamedTupleValue""",
     "SerializedTensor": "checkpoint_key:3:string",
     "TrackableObject": "attributes:2:*SerializedTensor",
@@ -101,6 +107,8 @@ MESSAGES = {
     "SavedSlice": "data:3:TensorProto",
     "SavedTensorSlices": "meta:1:SavedTensorSliceMeta data:2:SavedSlice",
 }
+# In these messages, a field of this type is large and seldom needed.
+_DEFERRED = {"FunctionDef": "NodeDef", "MetaGraphDef": "SavedObjectGraph"}
 
 
 def _declare(file: descriptor_pb2.FileDescriptorProto, name: str, fields: str) -> None:
@@ -120,7 +128,7 @@ def _declare(file: descriptor_pb2.FileDescriptorProto, name: str, fields: str) -
         if target.islower():
             field.type = getattr(field, f"TYPE_{target.upper()}")
         else:
-            field.type = field.TYPE_ENUM if target == "DataType" else field.TYPE_MESSAGE
+            field.type = field.TYPE_ENUM if target in ("DataType", "TypeSpecClass") else field.TYPE_MESSAGE
             field.type_name = f".{_PACKAGE}.{target}"
 
 
@@ -131,9 +139,12 @@ def _pool(deferred: bool) -> descriptor_pool.DescriptorPool:
     for number, name in enumerate(DATA_TYPES):
         data_type.value.add(name=f"DT_{name}", number=number)
         data_type.value.add(name=f"DT_{name}_REF", number=number + REFERENCE)
+    spec_class = file.enum_type.add(name="TypeSpecClass")
+    for number, name in enumerate(TYPE_SPEC_CLASSES):
+        spec_class.value.add(name=name, number=number)
     for name, fields in MESSAGES.items():
-        is_deferred = deferred and name == "FunctionDef"
-        _declare(file, name, fields.replace("*NodeDef", "*bytes") if is_deferred else fields)
+        is_deferred = deferred and name in _DEFERRED
+        _declare(file, name, fields.replace(_DEFERRED[name], "bytes") if is_deferred else fields)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return pool
@@ -142,7 +153,7 @@ def _pool(deferred: bool) -> descriptor_pool.DescriptorPool:
 def new(name: str, deferred: bool = False) -> Message:
     """An empty message of one of the types of `MESSAGES`.
 
-    With `deferred`, the nodes of functions stay bytes. Most of a SavedModel is functions that never run.
+    With `deferred`, functions' nodes and the graph of objects stay bytes. Most of them are never needed.
     """
     with _BUILDING:  # two threads would each get a pool, and messages that do not mix
         kind = _message_class(name, deferred)

@@ -1,55 +1,72 @@
 """Calling a function of a SavedModel that has no signature, by way of its graph of Python objects."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Sequence
 
-from flow2onnx.errors import ModelError, UnsupportedError, UsageError
+from flow2onnx.errors import UnsupportedError, UsageError
 from flow2onnx.files import damaged
-from flow2onnx.readers.checkpoint.saver import Saver
-from flow2onnx.readers.graphdef.nodes import Graph
 from flow2onnx.readers.graphdef.state import table_import
-from flow2onnx.readers.protobuf.messages import parse_binary
-from flow2onnx.readers.protobuf.schema import Message, entries
-from flow2onnx.readers.protobuf.values import decode_dtype, decode_shape
 from flow2onnx.readers.reachability import placeholder
+from flow2onnx.readers.saved_model.composites import Composite, part_name, specs_in
+from flow2onnx.readers.saved_model.interface import Interface
+from flow2onnx.readers.saved_model.objects import SavedObjects
 from flow2onnx.readers.source import FunctionRef, Ref, SourceInput, SourceNode, variable_node
 
 
-class SavedObjects:
+class ConcreteFunctions:
     """Adds to `graph` the nodes that call a concrete function, and those for what it has captured."""
 
-    def __init__(self, meta: Message, graph: Graph, saver: Saver, assets: Sequence[str], path: Path) -> None:
-        objects = parse_binary("SavedObjectGraph", meta.object_graph_def, path)
-        self._objects = dict(enumerate(objects.nodes))
-        self._functions = entries(objects.concrete_functions)
-        self._graph, self._saver, self._assets, self._path = graph, saver, dict(enumerate(assets)), path
+    def __init__(self, objects: SavedObjects, assets: Sequence[str]) -> None:
+        self._saved, self._graph, self._path = objects, objects.graph, objects.main_file
+        self._objects, self._functions = objects.by_number, objects.functions
+        self._assets = dict(enumerate(assets))
         self._captured: dict[int, Ref | None] = {}
         self.initializers: list[str] = []
 
     def choices(self) -> str:
         """The end of a message that offers the concrete functions of `__call__`."""
         described = [
-            f"{index} ({', '.join(f'{source.dtype} {source.shape}' for source in self._inputs(name))})"
+            f"{index} ({', '.join(f'{source.dtype} {source.shape}' for source in self._inputs(name).inputs)})"
             for index, name in enumerate(self._methods(0, "__call__"))
         ]
         return f", or pass --concrete_function with one of {', '.join(described)}" if described else ""
 
-    def call(self, index: int) -> tuple[list[SourceInput], dict[str, Ref]]:
+    def call(self, index: int) -> Interface:
         names = self._methods(0, "__call__")
         if not 0 <= index < len(names):
             raise UsageError(f"the model has no concrete function {index}: use a signature{self.choices()}")
-        inputs = self._inputs(names[index])
-        for source in inputs:
+        interface = self._inputs(names[index])
+        for source in interface.inputs:
             self._graph.nodes[source.ref.node] = placeholder(source)
-        call = self._call("concrete_function/call", names[index], [source.ref for source in inputs])
-        results = self._functions[names[index]].output_signature
-        keys = [key for key, _ in _tensors(results)]
-        if len(keys) != len(self._graph.functions[names[index]].results):
-            raise _composite()
-        if len(set(keys)) < len(keys) or not all(keys):
-            keys = [f"output_{position}" for position in range(len(keys))]
-        return inputs, {key: Ref(call, position) for position, key in enumerate(keys)}
+        call = self._call("concrete_function/call", names[index], [source.ref for source in interface.inputs])
+        specs = list(specs_in(self._functions[names[index]].output_signature))
+        if sum(len(spec.parts) for spec in specs) != len(self._graph.functions[names[index]].results):
+            raise _not_only_tensors()
+        keys = _if_distinct([spec.key for spec in specs]) or [f"output_{n}" for n in range(len(specs))]
+        for key, spec in zip(keys, specs):
+            refs = {role: Ref(call, n) for n, role in enumerate(spec.parts, len(interface.outputs))}
+            for role, (_, shape) in spec.parts.items():
+                interface.outputs[part_name(key, role)] = refs[role]
+                interface.output_shapes[part_name(key, role)] = shape
+            if spec.kind:
+                interface.composite_outputs.append(Composite(key, spec.kind, refs))
+        return interface
+
+    def _inputs(self, function: str) -> Interface:
+        """An interface with the inputs alone. A spec without a name has that of its first parameter."""
+        specs = list(specs_in(self._functions[function].canonicalized_input_signature))
+        names = _if_distinct([spec.name or spec.key for spec in specs])
+        parameters, interface = self._graph.functions[function].parameters, Interface()
+        if sum(len(spec.parts) for spec in specs) > len(parameters):
+            raise _not_only_tensors()
+        for position, spec in enumerate(specs):
+            start = len(interface.inputs)
+            name = names[position] if names else parameters[start].node
+            refs = {role: Ref(f"concrete_function/input_{n}") for n, role in enumerate(spec.parts, start)}
+            for role, (dtype, shape) in spec.parts.items():
+                interface.inputs.append(SourceInput(part_name(name, role), refs[role], dtype, shape))
+            if spec.kind:
+                interface.composite_inputs.append(Composite(name, spec.kind, refs))
+        return interface
 
     def _methods(self, owner: int, name: str) -> list[str]:
         children = self._objects[owner].children if owner in self._objects else ()
@@ -59,23 +76,11 @@ class SavedObjects:
             raise damaged(self._path, "it lacks one of its functions")
         return names
 
-    def _inputs(self, function: str) -> list[SourceInput]:
-        specs = list(_tensors(self._functions[function].canonicalized_input_signature))
-        names = [spec.name or key for key, spec in specs]
-        if len(set(names)) < len(names) or not all(names):
-            names = [parameter.node for parameter in self._graph.functions[function].parameters]
-        return [
-            SourceInput(
-                name, Ref(f"concrete_function/input_{n}"), decode_dtype(s.dtype), decode_shape(s.shape)
-            )
-            for n, (name, (_, s)) in enumerate(zip(names, specs))
-        ]
-
     def _call(self, name: str, function: str, arguments: Sequence[Ref] = ()) -> str:
         inputs = [*arguments, *map(self._capture, self._functions[function].bound_inputs)]
         body = self._graph.functions[function]
         if len(inputs) != len(body.parameters):
-            raise _composite()
+            raise _not_only_tensors()
         attrs = {"f": FunctionRef(function), "Tin": [*body.parameter_dtypes], "Tout": [*body.result_dtypes]}
         self._graph.nodes[name] = SourceNode(name, "StatefulPartitionedCall", inputs, attrs)
         return name
@@ -96,8 +101,8 @@ class SavedObjects:
             return Ref(saved.constant.operation)
         if saved and kind == "asset" and saved.asset.asset_file_def_index in self._assets:
             return Ref(self._assets[saved.asset.asset_file_def_index])
-        if kind == "variable" and (keys := self._checkpoint_keys.get(number)):
-            self._graph.nodes[name] = variable_node(name, self._saver.checkpoint.read(keys[0]))
+        if kind == "variable" and (values := self._saved.values_of(number)):
+            self._graph.nodes[name] = variable_node(name, values[0])
             return Ref(name)
         if kind == "resource" and (makers := self._methods(number, "_create_resource")):
             return self._make_table(number, name, makers[0])
@@ -111,41 +116,18 @@ class SavedObjects:
             name, tables[0].op, attrs={**tables[0].attrs, "shared_name": name}
         )
         self._captured[number] = Ref(name)  # its initializer captures it in turn
-        if keys := self._checkpoint_keys.get(number):
-            parts = keys if len(keys) == 2 else [f"{keys[0]}-keys", f"{keys[0]}-values"]
-            for node in table_import(name, [self._saver.checkpoint.read(key) for key in sorted(parts)]):
+        if content := self._saved.values_of(number):
+            for node in table_import(name, content):
                 self._graph.nodes[node.name] = node
             self.initializers.append(node.name)
         for function in self._methods(number, "_initialize")[:1]:
             self.initializers.append(self._call(f"{name}/initialize", function))
         return Ref(name)
 
-    @cached_property
-    def _checkpoint_keys(self) -> dict[int, list[str]]:
-        stored = self._saver.checkpoint.read("_CHECKPOINTABLE_OBJECT_GRAPH")
-        if stored.shape != () or not stored.dtype.hasobject:
-            raise ModelError("the checkpoint has no graph of objects: the model is damaged")
-        objects = parse_binary(
-            "TrackableObjectGraph", stored.item().encode(errors="surrogateescape"), self._path
-        )
-        return {n: [a.checkpoint_key for a in node.attributes] for n, node in enumerate(objects.nodes)}
+
+def _if_distinct(names: list[str]) -> list[str]:
+    return names if all(names) and len(set(names)) == len(names) else []
 
 
-def _tensors(value: Message, key: str = "") -> Iterator[tuple[str, Message]]:
-    """The tensors of a nested structure as `tf.nest.flatten` orders them, each with its key in a dict."""
-    kind = value.WhichOneof("kind")
-    if kind == "tensor_spec_value":
-        yield key, value.tensor_spec_value
-    elif kind == "dict_value":
-        for name, item in sorted(entries(value.dict_value.fields).items(), key=lambda pair: pair[0]):
-            yield from _tensors(item, name)
-    elif kind == "named_tuple_value":
-        for pair in value.named_tuple_value.values:
-            yield from _tensors(pair.value, pair.key)
-    elif kind:
-        for item in getattr(value, kind).values:
-            yield from _tensors(item)
-
-
-def _composite() -> UnsupportedError:
-    return UnsupportedError("the function takes or gives more than plain tensors: export it as a signature")
+def _not_only_tensors() -> UnsupportedError:
+    return UnsupportedError("the function takes or gives more than tensors: export it as a signature")

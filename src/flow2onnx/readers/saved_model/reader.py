@@ -1,26 +1,27 @@
 """SavedModels of TensorFlow 1 and 2."""
 
 import os
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from flow2onnx.errors import ModelError, UnsupportedError, UsageError
+from flow2onnx.errors import ModelError, UsageError
 from flow2onnx.files import SAVED_MODEL_FILES, damaged, path_inside
-from flow2onnx.readers.calls import CALLS, Scope
-from flow2onnx.readers.checkpoint.bundle import Bundle
-from flow2onnx.readers.checkpoint.saver import Saver
-from flow2onnx.readers.graphdef.interface import choose_interface, signature_input
+from flow2onnx.readers.graphdef.interface import with_interface
 from flow2onnx.readers.graphdef.nodes import Graph
 from flow2onnx.readers.graphdef.state import load_state
 from flow2onnx.readers.graphdef.vocabularies import path_tensor
 from flow2onnx.readers.interface import listing
 from flow2onnx.readers.protobuf.messages import parse_binary, read_message
 from flow2onnx.readers.protobuf.schema import Message, entries
-from flow2onnx.readers.saved_model.concrete_functions import SavedObjects
-from flow2onnx.readers.source import Provenance, Ref, SourceInput, SourceModel, constant_node, parse_ref
+from flow2onnx.readers.saved_model.composites import describe_parts, names_of_parts
+from flow2onnx.readers.saved_model.concrete_functions import ConcreteFunctions
+from flow2onnx.readers.saved_model.interface import Interface, signature_interface
+from flow2onnx.readers.saved_model.objects import SavedObjects
+from flow2onnx.readers.source import Provenance, SourceModel, constant_node, parse_ref
 
 _INIT_SIGNATURE = "__saved_model_init_op"
+_INTERNAL_SIGNATURES = (_INIT_SIGNATURE, "__saved_model_train_op")
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 
 
@@ -33,45 +34,77 @@ def read_saved_model(
     outputs: Sequence[str] | None = None,
 ) -> SourceModel:
     """Read one signature of a SavedModel, or one of the concrete functions of its `__call__`."""
-    main_file = _find_main_file(path)
+    main_file = find_main_file(path)
     meta = choose_meta_graph(read_message("SavedModel", main_file), tags, main_file)
     graph = Graph(meta.graph_def, meta.meta_info_def.stripped_op_list.op)
-    saver = Saver(graph, meta.saver_def.restore_op_name, lambda: Bundle(main_file, "variables/variables"))
+    objects = SavedObjects(meta, graph, main_file)
     assets = place_assets(meta, graph, main_file)
-    signatures, initializers = entries(meta.signature_def), initializers_of(meta)
-    for internal in (_INIT_SIGNATURE, "__saved_model_train_op"):
-        signatures.pop(internal, None)
+    signatures, initializers = signatures_of(meta), initializers_of(meta)
 
-    named_inputs: list[SourceInput] = []
-    named_outputs: dict[str, Ref] = {}
+    own = Interface()
     if concrete_function is not None:
-        signature = None
-        objects = SavedObjects(meta, graph, saver, assets, main_file)
-        named_inputs, named_outputs = objects.call(concrete_function)
-        initializers = objects.initializers
+        functions = ConcreteFunctions(objects, assets)
+        signature, own, initializers = None, functions.call(concrete_function), functions.initializers
     elif signatures or signature:
         signature = _choose_signature(sorted(signatures), signature)
-        named_inputs, named_outputs = _interface_of(signatures[signature], graph, signature)
-    elif meta.object_graph_def and not outputs:
-        choices = SavedObjects(meta, graph, saver, assets, main_file).choices()
+        own = signature_interface(signatures[signature], signature, graph, objects)
+    elif _has_objects(meta) and not outputs:
+        choices = ConcreteFunctions(objects, assets).choices()
         raise UsageError(f"{main_file.parent} has no signature: export it with one{choices}")
 
-    fed, results = choose_interface(graph, inputs, outputs, named_inputs, named_outputs)
-    same_inputs = {(s.name, s.ref) for s in fed} == {(s.name, s.ref) for s in named_inputs}
-    is_whole = same_inputs and results.items() <= named_outputs.items()
-    options = {
-        "tags": list(meta.meta_info_def.tags),
-        "signature": signature if is_whole else None,
-        "concrete_function": concrete_function if is_whole else None,
-        "graph_version": graph.version,
-    }
+    options = {"tags": list(meta.meta_info_def.tags), "graph_version": graph.version}
     provenance = Provenance("saved_model", main_file.parent, options, [main_file])
-    return load_state(
-        SourceModel(graph.nodes, fed, results, provenance, graph.functions, initializers), saver
+    whole = SourceModel(
+        graph.nodes,
+        own.inputs,
+        own.outputs,
+        provenance,
+        graph.functions,
+        initializers,
+        own.notes,
+        own.output_shapes,
     )
+    model = _with_composites(load_state(with_interface(whole, graph, inputs, outputs), objects), own)
+    same_inputs = {(s.name, s.ref) for s in model.inputs} == {(s.name, s.ref) for s in own.inputs}
+    is_whole = same_inputs and model.outputs.items() <= own.outputs.items()
+    provenance = model.provenance.with_options(
+        signature=signature if is_whole else None, concrete_function=concrete_function if is_whole else None
+    )
+    if objects.is_used or concrete_function is not None:
+        provenance = provenance.with_options(as_read=True)
+    return replace(model, provenance=provenance)
 
 
-def _find_main_file(path: Path) -> Path:
+def signatures_of(meta: Message) -> dict[str, Message]:
+    return {
+        name: item for name, item in entries(meta.signature_def).items() if name not in _INTERNAL_SIGNATURES
+    }
+
+
+def _has_objects(meta: Message) -> bool:
+    objects = meta.object_graph_def
+    return bool(objects if isinstance(objects, bytes) else objects.nodes)
+
+
+def _with_composites(model: SourceModel, own: Interface) -> SourceModel:
+    """`model` with a note on which inputs and outputs are the parts of each sparse or ragged tensor."""
+    fed = {source.name: source.ref for source in model.inputs}
+    notes, composites = list(model.notes), []
+    for side, refs, found in (
+        ("input", fed, own.composite_inputs),
+        ("output", model.outputs, own.composite_outputs),
+    ):
+        for composite in found:
+            if parts := names_of_parts(composite, refs):
+                notes.append(
+                    f"the parts of the {composite.kind} {side} {composite.name} are {describe_parts(parts)}"
+                )
+            if side == "input" and len(parts) == len(composite.refs):
+                composites.append({"kind": composite.kind, "parts": parts})
+    return replace(model, notes=notes, provenance=model.provenance.with_options(composites=composites))
+
+
+def find_main_file(path: Path) -> Path:
     if os.path.isfile(path) and path.name in SAVED_MODEL_FILES:
         return path
     if not os.path.isdir(path):
@@ -131,44 +164,3 @@ def initializers_of(meta: Message) -> list[str]:
         found = [collections[key].node_list.value for key in _INIT_COLLECTIONS if key in collections]
         names = found[0] if found else []
     return [parse_ref(name).node for name in names]
-
-
-def _interface_of(signature: Message, graph: Graph, name: str) -> tuple[list[SourceInput], dict[str, Ref]]:
-    def refs(infos: dict[str, Message]) -> dict[str, Ref]:
-        found = {key: parse_ref(infos[key].name) for key in _in_natural_order(infos)}
-        for key, ref in found.items():
-            if infos[key].WhichOneof("kind") in ("coo_sparse", "composite_tensor"):
-                raise UnsupportedError(
-                    f"{key!r} of the signature {name!r} is a sparse or ragged tensor, which ONNX lacks: "
-                    "export a signature with its parts as plain tensors"
-                )
-            if ref.node not in graph.nodes:
-                raise ModelError(
-                    f"the signature {name!r} names {str(ref)!r}, which the graph lacks: it is damaged"
-                )
-        return found
-
-    outputs = refs(entries(signature.outputs))
-    if not outputs:
-        raise UsageError(f"the signature {name!r} has no outputs: choose another with --signature_def")
-    infos = entries(signature.inputs)
-    inputs = [signature_input(graph, key, infos[key]) for key in refs(infos)]
-    order = _argument_order(graph, next(iter(outputs.values())))
-    return sorted(inputs, key=lambda source: order.get(source.ref, len(order))), outputs
-
-
-def _in_natural_order(names: Iterable[str]) -> list[str]:
-    """Sorted so that output_2 comes before output_10."""
-    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda number: number[0].zfill(20), name), name))
-
-
-def _argument_order(graph: Graph, output: Ref) -> dict[Ref, int]:
-    """A signature sorts its arguments by name, but hands them on in the order of the function it wraps."""
-    call = graph.nodes[output.node]
-    if call.op not in CALLS:
-        return {}
-    scope, wrapper = Scope(graph.nodes, graph.functions).enter(call)
-    inner_calls = [node for node in wrapper.nodes.values() if node.op in CALLS]
-    if len(inner_calls) != 1:
-        return {}
-    return {scope.arguments[ref]: n for n, ref in enumerate(inner_calls[0].inputs) if ref in scope.arguments}

@@ -10,7 +10,7 @@ import numpy as np
 
 from flow2onnx.errors import ModelError
 from flow2onnx.files import damaged
-from flow2onnx.readers.graphdef.interface import choose_interface, signature_input
+from flow2onnx.readers.graphdef.interface import signature_input, with_interface
 from flow2onnx.readers.graphdef.nodes import SCALARS_SINCE, Graph
 from flow2onnx.readers.graphdef.state import find_table_fillers, is_table, load_state
 from flow2onnx.readers.protobuf import schema
@@ -57,17 +57,16 @@ def read_graph_model(
     offered = [signature_input(graph, entry.key, entry.value) for entry in filter(is_there, signature.inputs)]
     named_inputs = [source for source in offered if source.dtype != RESOURCE]
     named_outputs = {entry.key: parse_ref(entry.value.name) for entry in filter(is_there, signature.outputs)}
-    fed, results = choose_interface(graph, inputs, outputs, named_inputs, named_outputs)
-
-    options = {
-        "layers": False,
-        "graph_version": graph.version,
-        "inputs": {source.name: str(source.ref) for source in fed},
-        "outputs": {name: str(ref) for name, ref in results.items()},
-    }
-    provenance = Provenance("tfjs", path, options, [path, *weights.files])
-    model = load_state(SourceModel(graph.nodes, fed, results, provenance, graph.functions, initializers))
-    return _with_int32_interface(model, graph)
+    provenance = Provenance(
+        "tfjs", path, {"layers": False, "graph_version": graph.version}, [path, *weights.files]
+    )
+    whole = SourceModel(graph.nodes, named_inputs, named_outputs, provenance, graph.functions, initializers)
+    model = load_state(with_interface(whole, graph, inputs, outputs))
+    provenance = model.provenance.with_options(
+        inputs={source.name: str(source.ref) for source in model.inputs},
+        outputs={name: str(ref) for name, ref in model.outputs.items()},
+    )
+    return _with_int32_interface(replace(model, provenance=provenance), graph)
 
 
 def _parse(kind: str, content: Any, path: Path) -> Message:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,22 +14,31 @@ from flow2onnx.readers.frameworks import keras_of_version
 from flow2onnx.readers.in_memory import read_keras_model
 from flow2onnx.readers.interface import listing
 from flow2onnx.readers.keras.config import build_model
+from flow2onnx.readers.keras.user_code import UserCode
 from flow2onnx.readers.source import Provenance, SourceModel
 from flow2onnx.readers.tfjs.weights import Weights
 
 
-def read_layers_model(path: Path, topology: Mapping[str, Any], weights: Weights) -> SourceModel:
+def read_layers_model(
+    path: Path,
+    topology: Mapping[str, Any],
+    weights: Weights,
+    code: UserCode,
+    inputs: Sequence[str] | None,
+    outputs: Sequence[str] | None,
+) -> SourceModel:
     config = topology.get("model_config", topology)
     if not isinstance(config, dict) or "class_name" not in config:
         raise ModelError(f"the modelTopology of {path} is neither a graph nor a Keras model: export it again")
     keras = keras_of_version(topology.get("keras_version"))
 
-    def load(custom_objects: dict[str, Any]) -> Any:
+    def load(custom_objects: dict[str, object]) -> object:
         model = keras.models.model_from_json(json.dumps(config), custom_objects)
         _assign(model, dict(weights.arrays), path)
         return model
 
-    model = read_keras_model(build_model(keras, config, path, load))
+    with code.names_for_lambdas(keras):
+        model = read_keras_model(build_model(keras, config, path, code, load), None, inputs, outputs)
     options = {"layers": True, **model.provenance.options}
     return replace(model, provenance=Provenance("tfjs", path, options, [path, *weights.files]))
 

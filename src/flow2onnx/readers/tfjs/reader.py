@@ -5,7 +5,7 @@ from pathlib import Path
 
 from flow2onnx.errors import ModelError
 from flow2onnx.files import read_json
-from flow2onnx.readers.interface import narrowed
+from flow2onnx.readers.keras.user_code import UserCode
 from flow2onnx.readers.source import SourceModel
 from flow2onnx.readers.tfjs.graph_model import read_graph_model
 from flow2onnx.readers.tfjs.layers_model import read_layers_model
@@ -13,7 +13,11 @@ from flow2onnx.readers.tfjs.weights import read_weights
 
 
 def read_tfjs(
-    path: Path, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None
+    path: Path,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    plugins: Sequence[str] = (),
+    trust_code: bool = False,
 ) -> SourceModel:
     """Read a model, given its JSON file or the folder that holds its model.json."""
     path = path / "model.json" if path.is_dir() else path
@@ -24,4 +28,4 @@ def read_tfjs(
     weights = read_weights(path, content.get("weightsManifest") or [])
     if "node" in topology:
         return read_graph_model(path, content, weights, inputs, outputs)
-    return narrowed(read_layers_model(path, topology, weights), inputs, outputs)
+    return read_layers_model(path, topology, weights, UserCode(plugins, trust_code), inputs, outputs)

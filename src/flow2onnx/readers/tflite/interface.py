@@ -1,11 +1,13 @@
 """Which subgraph is converted, and the names of its inputs and outputs."""
 
+import difflib
 from collections.abc import Collection, Sequence
 
 from flow2onnx.errors import UsageError
-from flow2onnx.readers.interface import listing
-from flow2onnx.readers.source import spellings_of
+from flow2onnx.readers.interface import listing, split_shape, unknown_name
+from flow2onnx.readers.source import InputShape, spellings_of
 from flow2onnx.readers.tflite.flatbuffer import File, Signature, Subgraph
+from flow2onnx.readers.tflite.nodes import node_name
 
 _DEFAULT_SIGNATURE = "serving_default"
 
@@ -22,13 +24,23 @@ def choose_signature(file: File, key: str | None) -> tuple[str | None, Signature
     return key, file.signatures[key]
 
 
-def find_tensor(subgraph: Subgraph, name: str, known: dict[str, int], role: str) -> tuple[str, int]:
-    """The tensor that the user means by a name of the signature or of a tensor, with or without `:0`."""
+def find_tensor(
+    subgraph: Subgraph, text: str, known: dict[str, int], role: str
+) -> tuple[str, int, InputShape]:
+    """The name, the index and the wanted shape of the tensor that the user means.
+
+    That goes by a name of the signature, of a tensor, or of a node in a message, with or without `:0`.
+    """
     names = {tensor.name: index for index, tensor in enumerate(subgraph.tensors)} | known
+    name, shape = (text, None) if text in names else split_shape(text)  # a tensor's name may have brackets
     for spelling in spellings_of(name):
         if spelling in names:
-            return spelling, names[spelling]
-    raise UsageError(f"the model has no {role} {name!r}: choose from {listing(known)}, or name a tensor")
+            return spelling, names[spelling], shape
+    by_stem = {node_name(tensor.name): index for index, tensor in enumerate(subgraph.tensors)}
+    stem, _, op = name.removesuffix(":0").rpartition("/")
+    if stem in by_stem and op[:1].isupper():
+        return name, by_stem[stem], shape
+    raise unknown_name(name, role, known, difflib.get_close_matches(name, names, cutoff=0.7))
 
 
 def unused_name(name: str, taken: Collection[str]) -> str:

@@ -138,8 +138,8 @@ def densify(op: Operation) -> None:
 
 @lowers("DEQUANTIZE")
 def dequantize(op: Operation) -> Operand:
-    """Writing a tensor casts float16 to its type."""
+    """Writing a tensor casts float16 or bfloat16 to its type."""
     tensor = op.tensor(0)
-    if op.scope.program.dequantize and tensor.is_constant and tensor.grid is None:
+    if op.scope.program.dequantize and tensor.is_constant and tensor.grid is None and not tensor.is_blockwise:
         return op.nodes.const(tensor.array.astype(FLOAT32), tensor.name)
     return op.weights(0)

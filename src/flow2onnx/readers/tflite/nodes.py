@@ -13,6 +13,15 @@ from flow2onnx.readers.source import DType, Ref, SourceNode
 _NOT_IN_A_NODES_NAME = re.compile(r"^[_/-]|[^\w./-]", re.ASCII)  # TensorFlow may have to run the graph
 
 
+def kind_of(dtype: DType) -> str:
+    """NumPy's letter for the kind of a type. It does not know that bfloat16 is a float."""
+    return "f" if dtype.name == "bfloat16" else dtype.kind
+
+
+def node_name(text: str) -> str:
+    return _NOT_IN_A_NODES_NAME.sub(".", text)
+
+
 @dataclass(frozen=True, slots=True)
 class Operand:
     ref: Ref
@@ -35,7 +44,7 @@ class Nodes:
         name: str = "",
     ) -> list[Operand]:
         """Add a node just as it is described."""
-        name = _NOT_IN_A_NODES_NAME.sub(".", name or f"{self.stem}/{op}")
+        name = node_name(name or f"{self.stem}/{op}")
         while name in self.by_name:
             name += f"_{len(self.by_name)}"
         self.by_name[name] = SourceNode(name, op, [operand.ref for operand in inputs], attrs)
@@ -66,7 +75,7 @@ class Nodes:
             elif argument.number_attr:
                 attrs |= {argument.number_attr: len(given), argument.type_attr: given[0].dtype}
             elif argument.type_attr and isinstance(given, Operand):
-                if attrs.setdefault(argument.type_attr, given.dtype).kind != given.dtype.kind:
+                if kind_of(attrs.setdefault(argument.type_attr, given.dtype)) != kind_of(given.dtype):
                     raise ValueError(f"{self.stem!r} mixes {attrs[argument.type_attr]} and {given.dtype}")
         inputs: list[Operand] = []
         for argument, given in zip(signature.inputs, arguments):

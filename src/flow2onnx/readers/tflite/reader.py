@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from flow2onnx.errors import UsageError
-from flow2onnx.readers.interface import listing, split_shape
+from flow2onnx.readers.interface import listing
 from flow2onnx.readers.reachability import pruned, reachable
 from flow2onnx.readers.source import (
     InputShape,
@@ -46,17 +46,15 @@ def _source_model(
     subgraph = scope.subgraph
     named: dict[int, tuple[str, InputShape]] = {}
     for text in inputs:
-        is_name = text in signature.inputs or any(text == tensor.name for tensor in subgraph.tensors)
-        name, shape = (text, None) if is_name else split_shape(text)
-        name, index = find_tensor(subgraph, name, signature.inputs, "input")
+        name, index, shape = find_tensor(subgraph, text, signature.inputs, "input")
         named[index] = name, shape
     offered = {index: (name, None) for name, index in signature.inputs.items()} | named
     fed = {index: _feed(scope, index, *described) for index, described in offered.items()}
     _declare_variable_tensors(scope)
     lower_operators(scope)
 
-    chosen = dict(find_tensor(subgraph, name, signature.outputs, "output") for name in outputs)
-    chosen = chosen or signature.outputs
+    asked = [find_tensor(subgraph, text, signature.outputs, "output") for text in outputs]
+    chosen = {name: index for name, index, _ in asked} or signature.outputs
     if not chosen:
         raise ValueError("it has no outputs")
     results = {name: scope.carried(index).ref for name, index in chosen.items()}
@@ -90,9 +88,16 @@ def _source_model(
     }
     provenance = Provenance("tflite", path, options, [path])
     notes = list(_notes(options))
+    # An unknown rank is written like a scalar's.
+    shapes: dict[str, InputShape] = {
+        name: subgraph.tensors[index].open_shape or None for name, index in chosen.items()
+    }
+    shapes |= {name: shape for name, _, shape in asked if shape is not None}
     nodes = scope.nodes.by_name
     return pruned(
-        SourceModel(nodes, sources, results, provenance, program.functions, program.initializers, notes)
+        SourceModel(
+            nodes, sources, results, provenance, program.functions, program.initializers, notes, shapes
+        )
     )
 
 
@@ -160,6 +165,7 @@ def _quantization(scope: Scope, interface: Mapping[str, int]) -> dict[str, Any]:
         t for s in subgraphs for t in s.tensors if t.table.quantization and not t.table.quantization.details
     ]
     kinds = {"weights" if tensor.is_constant else "activations" for tensor in stated if tensor.grid}
+    kinds |= {"weights" for subgraph in subgraphs for tensor in subgraph.tensors if tensor.is_blockwise}
     sources = {o.outputs[0]: o.inputs[0] for o in scope.subgraph.operators if o.name == "DEQUANTIZE"}
     grids = {name: scope.tensors[sources.get(index, index)].grid for name, index in interface.items()}
     return {

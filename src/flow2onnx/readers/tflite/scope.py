@@ -12,8 +12,9 @@ import numpy as np
 
 from flow2onnx.errors import ModelError, UnsupportedError
 from flow2onnx.readers.source import DType, FunctionRef, SourceFunction
+from flow2onnx.readers.tflite.blockwise import blocks_of
 from flow2onnx.readers.tflite.flatbuffer import File
-from flow2onnx.readers.tflite.nodes import Nodes, Operand
+from flow2onnx.readers.tflite.nodes import Nodes, Operand, kind_of
 from flow2onnx.readers.tflite.tensors import Grid, as_unsigned
 
 FLOAT32 = np.dtype(np.float32)
@@ -95,7 +96,7 @@ class Scope:
         """Set a tensor to real numbers, limited to `bounds`. Unless it `saturates`, they fit its grid."""
         tensor = self.tensors[index]
         grid = tensor.grid
-        if (value.dtype.kind == "f") != (grid is not None or tensor.dtype.kind == "f"):
+        if (kind_of(value.dtype) == "f") != (grid is not None or kind_of(tensor.dtype) == "f"):
             raise UnsupportedError("only some of its tensors are quantized; quantize the model again")
         if grid is None:
             value = self._limited(value, *bounds)
@@ -161,6 +162,9 @@ class Scope:
 
     def _as_real(self, index: int) -> Operand:
         tensor = self.tensors[index]
+        if tensor.is_blockwise and index not in self.fed:
+            rows = self.weights(*blocks_of(tensor, self.tensors), tensor.name)
+            return self.nodes.add("Reshape", rows, tensor.shape)
         grid = tensor.grid
         if grid is None:
             return self.stored(index)

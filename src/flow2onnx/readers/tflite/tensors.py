@@ -9,7 +9,14 @@ from typing import Any, Self
 import numpy as np
 
 from flow2onnx.errors import ModelError, UnsupportedError
-from flow2onnx.readers.protobuf.values import MAX_FILLED_BYTES, read_only, stored_shape, string_array
+from flow2onnx.readers.protobuf.schema import DATA_TYPES
+from flow2onnx.readers.protobuf.values import (
+    MAX_FILLED_BYTES,
+    decode_dtype,
+    read_only,
+    stored_shape,
+    string_array,
+)
 from flow2onnx.readers.source import RESOURCE, VARIANT, DType
 
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2}
@@ -25,6 +32,7 @@ _DTYPES: dict[str, DType] = {
     "VARIANT": VARIANT,
 }
 _SPARSE_CSR = 1
+_BLOCKWISE = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +87,8 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
+        if self.type == "BFLOAT16":
+            return decode_dtype(DATA_TYPES.index("BFLOAT16"))
         if self.type not in _DTYPES:
             raise UnsupportedError(f"{self.name!r} has the type {self.type}: export the model with another")
         return _DTYPES[self.type]
@@ -104,6 +114,12 @@ class Tensor:
         return self.data is not None and not self.is_variable
 
     @property
+    def is_blockwise(self) -> bool:
+        """Whether it is a constant with one scale for each block of its elements."""
+        parameters = self.table.quantization
+        return self.is_constant and parameters is not None and parameters.detailsType == _BLOCKWISE
+
+    @property
     def grid(self) -> Grid | None:
         """Wide integers are plain numbers whatever their parameters say, except where they are a bias."""
         return self.stated_grid if self.type in _DTYPES and self.dtype.itemsize <= 2 else None
@@ -111,11 +127,11 @@ class Tensor:
     @cached_property
     def stated_grid(self) -> Grid | None:
         parameters = self.table.quantization
-        if parameters is None or self.dtype.kind not in "iu":
+        if parameters is None or self.dtype.kind not in "iu" or self.is_blockwise:
             return None
         if parameters.details is not None:
             raise UnsupportedError(
-                f"{self.name!r} is quantized in blocks or in a custom way: quantize it per channel"
+                f"{self.name!r} is quantized in a custom way: quantize it per channel or in blocks"
             )
         if parameters.scale is None or not parameters.scale.any():
             return None
