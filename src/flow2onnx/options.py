@@ -30,6 +30,7 @@ class Source:
     dequantize: bool = False
     plugins: Sequence[str] = ()
     op_libraries: Sequence[str] = ()
+    trust_code: bool = False  # whether code in a Keras file may run
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ from flow2onnx.targets import Target, lower, target_for
 from flow2onnx.translate.translator import translate
 from flow2onnx.writer import write_draft
 from flow2onnx.writer.atomic_files import staging
-from flow2onnx.writer.load_check import check_loads, unknown_ranks
+from flow2onnx.writer.known_ranks import require_ranks
+from flow2onnx.writer.load_check import check_loads
 
 if TYPE_CHECKING:
     from flow2onnx.onnx_file.importer import Imported
@@ -56,6 +57,7 @@ def convert(
         apply_names(b.model, inputs, outputs)
         b.model.name = options.graph_name or b.model.name
         lower(b, target)
+        require_ranks(b, source.output_shapes, inputs.new | outputs.new)
         progress("writing")
         loads = check_loads(b.model)
         draft = write_draft(b.model, stage, external_data=options.external_data)
@@ -65,7 +67,7 @@ def convert(
             recipe = Recipe(translation, passes_for(target.max_rank, options.optimize))
             verdict = check.run(draft.path, Boundary(inputs.new, outputs.new, *nchw), recipe)
         result = describe(b.model, draft.publish(), draft.size, loads, layout)
-    notes = [*options.notes, *b.model.notes, *unknown_ranks(b.model)]
+    notes = [*options.notes, *b.model.notes]
     return Report(source.provenance.files, source.provenance.format, verdict, notes, result)
 
 

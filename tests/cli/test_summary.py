@@ -136,9 +136,3 @@ def test_a_terminal_shows_progress(monkeypatch):
     with terminal.progress() as progress:
         progress("translating")
     assert "translating" in screen.getvalue()
-
-
-def test_an_unknown_rank_is_pointed_out():
-    model = save_graph(lambda x: x + 1, x=None)
-    assert "unknown rank of x" in run(model, "--no-verify").out
-    assert "unknown rank" not in run(model, "--no-verify", "--inputs", "x:0[]").out

@@ -18,10 +18,14 @@ def from_file(
     *,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
+    trust_code: bool = False,
+    plugins: Sequence[str] | None = None,
     **keywords: Unpack[Keywords],
 ) -> Converted:
     """Convert a model on disk, in any format. Gives `(model_proto, external_tensor_storage)`."""
-    return run(Source(Path(path), inputs=as_list(input_names), outputs=as_list(output_names)), **keywords)
+    inputs, outputs, modules = as_list(input_names), as_list(output_names), as_list(plugins) or ()
+    source = Source(Path(path), inputs=inputs, outputs=outputs, plugins=modules, trust_code=trust_code)
+    return run(source, **keywords)
 
 
 def from_saved_model(

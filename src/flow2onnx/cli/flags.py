@@ -75,7 +75,10 @@ def add_source_flags(parser: Parser) -> None:
     add_list(group, "--ignore-default", "PlaceholderWithDefault nodes that become inputs")
     add_list(group, "--use-default", "PlaceholderWithDefault nodes that keep their default")
     group.add_argument("--dequantize", action="store_true", help="make a quantized TFLite model plain float")
-    add_list(group, "--plugin", "a module or .py file that registers handlers or Keras layers", "MODULE")
+    add_list(group, "--plugin", "a module or .py file with handlers or Keras layers", "MODULE")
+    group.add_argument(
+        "--trust-code", action="store_true", help="run code from a Keras file, such as that of a Lambda"
+    )
     add_list(group, "--load-op-libraries", "libraries of custom ops for TensorFlow to load", "FILES")
 
 
@@ -98,6 +101,7 @@ def source_of(args: argparse.Namespace) -> Source:
         use_default=args.use_default,
         dequantize=args.dequantize,
         plugins=args.plugin,
+        trust_code=args.trust_code,
         op_libraries=[os.path.abspath(library) for library in args.load_op_libraries],
     )
 

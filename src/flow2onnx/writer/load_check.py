@@ -34,14 +34,6 @@ def check_loads(model: Model, original: Path | bytes | None = None) -> bool:
     raise InternalError(f"onnxruntime rejects the result, so nothing was written: {objection}")
 
 
-def unknown_ranks(model: Model) -> list[str]:
-    """A note on the inputs and outputs that onnxruntime takes, and ONNX's checker does not."""
-    ends = [*((x.name, x) for x in model.graph.inputs), *zip(model.output_names, model.graph.outputs)]
-    names = ", ".join(name for name, value in ends if value.known_shape is None and not value.type_proto)
-    way_out = "give each input's shape, as in --inputs name:0[1,-1,3], or name:0[] for a scalar"
-    return [f"ONNX's checker rejects the unknown rank of {names}: {way_out}"] if names else []
-
-
 def _objection(model: Path | bytes) -> str | None:
     try:
         open_session(model, optimized=False, threads=1)

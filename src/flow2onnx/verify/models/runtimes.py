@@ -75,6 +75,8 @@ RUNTIMES = {
 
 def runtime_for(source: SourceModel) -> Runtime:
     runtime = RUNTIMES.get(source.provenance.format, TENSORFLOW)
+    if source.provenance.options.get("as_read"):
+        return TENSORFLOW
     if "run" in source.provenance.options:  # a model in memory cannot go to another process
         return Runtime(runtime.name, _start_in_process, is_in_process=True)
     return runtime

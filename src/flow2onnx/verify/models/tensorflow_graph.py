@@ -30,7 +30,7 @@ def original_program(source: SourceModel) -> Program | None:
     Raises `Unsafe` if anything that would run reaches outside the model.
     """
     provenance = source.provenance
-    if not provenance.files or provenance.options.get("concrete_function") is not None:
+    if not provenance.files or provenance.options.get("as_read"):
         return None
     main_file = provenance.files[0]
     if provenance.format == "saved_model":

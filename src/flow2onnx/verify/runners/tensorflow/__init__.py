@@ -73,5 +73,9 @@ class TensorFlowRunner:
     def evaluate(self, feed: Arrays, fetches: Sequence[str], targets: Sequence[str] = ()) -> Arrays:
         """Any tensors of the graph, given any others."""
         feed = {name: encoded(x) if x.dtype.hasobject else x for name, x in (self._paths | feed).items()}
-        results = self._session.run(feed, fetches, targets)
-        return {name: decoded(x) if x.dtype.hasobject else x for name, x in zip(fetches, results)}
+        computed = [name for name in fetches if name not in feed]  # a session does not return what it is fed
+        arrays = self._session.run(feed, computed, targets) if computed or targets else []
+        results = feed | dict(zip(computed, arrays))
+        return {
+            name: decoded(x) if x.dtype.hasobject else x for name, x in results.items() if name in fetches
+        }
