@@ -1,0 +1,195 @@
+"""Products, batch norms, Fourier transforms and linear systems."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from flow2onnx.builder import Builder
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.handlers.stablehlo.common import in_order
+from flow2onnx.handlers.tensorflow.math import complex_ops
+from flow2onnx.handlers.tensorflow.math.common import any_of, equal
+from flow2onnx.handlers.tensorflow.math.complex_values import Complex
+from flow2onnx.handlers.tensorflow.math.einsum import einsum
+from flow2onnx.handlers.tensorflow.math.linalg import solvers
+from flow2onnx.handlers.tensorflow.math.linalg.grid import column_numbers, diagonal, row_numbers
+from flow2onnx.handlers.tensorflow.math.products import transposed
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import BOOL, FLOAT32, INT32, INT64, Array, DType
+from flow2onnx.translate.registry import registered_ops, tf_op
+from flow2onnx.translate.values import Item
+
+
+@tf_op("stablehlo.dot_general", on=Complex)
+@tf_op("stablehlo.dot_general")
+def dot_general(
+    b: Builder,
+    x: Value | Complex,
+    y: Value | Complex,
+    *,
+    T: DType,
+    lhs_batching_dimensions: Sequence[int] = (),
+    rhs_batching_dimensions: Sequence[int] = (),
+    lhs_contracting_dimensions: Sequence[int] = (),
+    rhs_contracting_dimensions: Sequence[int] = (),
+) -> Item:
+    """The result has the batch axes, then the other axes of x, then those of y."""
+    ranks = [(each.real if isinstance(each, Complex) else each).rank for each in (x, y)]
+    letters = [chr(ord("A") + i) for i in range(sum(ranks))]
+    left, right = letters[: ranks[0]], letters[ranks[0] :]
+    paired = [*lhs_batching_dimensions, *lhs_contracting_dimensions]
+    for ours, theirs in zip(paired, [*rhs_batching_dimensions, *rhs_contracting_dimensions]):
+        right[theirs] = left[ours]
+    output = [left[axis] for axis in lhs_batching_dimensions]
+    output += [letter for letter in left + right if (letter in left) != (letter in right)]
+    equation = f"{''.join(left)},{''.join(right)}->{''.join(output)}"
+    if isinstance(x, Complex) and isinstance(y, Complex):
+        return complex_ops.einsum(b, [x, y], equation=equation)
+    if isinstance(x, Complex) or isinstance(y, Complex):
+        raise UnsupportedError("only one of its operands is complex; convert the other too")
+    for image, labels, matrix, (inner, outer) in _with_matrices(x, left, y, right):
+        if image.dtype == T and (inner not in output and outer in output):
+            if resized := upsampled(b, image, labels.index(inner), matrix):
+                return in_order(b, resized, [outer if label == inner else label for label in labels], output)
+    dtype = INT32 if T == BOOL else T
+    return b.cast(einsum(b, [b.cast(x, dtype), b.cast(y, dtype)], equation=equation), T)
+
+
+def _with_matrices(
+    x: Value, left: list[str], y: Value, right: list[str]
+) -> Iterator[tuple[Value, list[str], Array, list[str]]]:
+    """Each way to see the operands as an image and a constant matrix, whose rows go with one of its axes."""
+    for image, labels, matrix, pair in ((x, left, y, right), (y, right, x, left)):
+        if (
+            image.rank == 4
+            and matrix.is_const
+            and matrix.rank == 2
+            and pair[0] in labels
+            and pair[1] not in labels
+        ):
+            yield image, labels, matrix.array(), pair
+
+
+def upsampled(b: Builder, image: Value, axis: int, matrix: Array) -> Value | None:
+    """jax.image.resize multiplies by a matrix of weights. Those of linear upsampling are a Resize."""
+    size, length = matrix.shape
+    if axis == 0 or size < 2 or length % size or length == size or image.dtype != FLOAT32:
+        return None
+    factor = length // size
+    places = np.clip((np.arange(length) + 0.5) / factor - 0.5, 0, size - 1)
+    weights = np.maximum(1 - np.abs(places - np.arange(size)[:, None]), 0)
+    if not np.allclose(matrix, weights, 0, 1e-6) or not b.supports("Resize", FLOAT32):
+        return None
+    scales = np.array([factor if each == axis else 1 for each in range(4)], FLOAT32)
+    return b.op("Resize", image, None, scales, mode="linear")
+
+
+@tf_op("stablehlo.dot")
+def dot(b: Builder, x: Value, y: Value, *, T: DType) -> Item:
+    return dot_general(b, x, y, T=T, lhs_contracting_dimensions=[x.rank - 1], rhs_contracting_dimensions=[0])
+
+
+@tf_op("stablehlo.einsum", "stablehlo.unary_einsum")
+def einsum_by_equation(b: Builder, *inputs: Value, einsum_config: str) -> Value:
+    return einsum(b, list(inputs), equation=einsum_config)
+
+
+@tf_op("stablehlo.batch_norm_inference")
+def batch_norm(b: Builder, x: Value, *vectors: Value, epsilon: float, feature_index: int) -> Value:
+    scale, offset, mean, variance = (b.unsqueeze(v, range(1, x.rank - feature_index)) for v in vectors)
+    factor = scale / b.op("Sqrt", variance + epsilon)
+    return x * factor + (offset - mean * factor)
+
+
+@tf_op("stablehlo.batch_norm_training")
+def batch_norm_of_the_batch(
+    b: Builder, x: Value, scale: Value, offset: Value, *, epsilon: float, feature_index: int
+) -> list[Value]:
+    axes = [axis for axis in range(x.rank) if axis != feature_index]
+    centred = x - b.reduce("Mean", x, axes, keepdims=True)
+    moments = b.reduce("Mean", x, axes), b.reduce("Mean", centred * centred, axes)
+    return [batch_norm(b, x, scale, offset, *moments, epsilon=epsilon, feature_index=feature_index), *moments]
+
+
+@tf_op("stablehlo.fft", on=Complex)
+@tf_op("stablehlo.fft")
+def fft(b: Builder, x: Item, *, fft_type: str, fft_length: Sequence[int]) -> Any:
+    twin = fft_type + ("", "2D", "3D")[len(fft_length) - 1]
+    lengths = [b.const(fft_length, INT64)] if "R" in fft_type else []
+    return registered_ops()[twin][Complex if isinstance(x, Complex) else None].function(b, x, *lengths)
+
+
+@tf_op("stablehlo.cholesky")
+def cholesky(b: Builder, x: Value, *, lower: bool = False) -> Value:
+    return solvers.cholesky(b, x) if lower else transposed(b, solvers.cholesky(b, transposed(b, x)))
+
+
+@tf_op("stablehlo.triangular_solve")
+def triangular_solve(
+    b: Builder, a: Value, right: Value, *, left_side: bool, lower: bool, unit_diagonal: bool, transpose_a: str
+) -> Value:
+    """x a = r is the transpose of a' x' = r'."""
+    if unit_diagonal:
+        a = b.where(equal(b, row_numbers(b, a), column_numbers(b, a)), 1, a)
+    is_transposed = transpose_a != "NO_TRANSPOSE"
+    if left_side:
+        return solvers.triangular_solve(b, a, right, lower=lower, adjoint=is_transposed)
+    return transposed(
+        b, solvers.triangular_solve(b, a, transposed(b, right), lower=lower, adjoint=not is_transposed)
+    )
+
+
+# On the CPU, JAX calls LAPACK. Its options are characters, given by their codes.
+
+
+@tf_op("custom_call.lapack_strsm_ffi", "custom_call.lapack_dtrsm_ffi")
+def lapack_triangular_solve(
+    b: Builder,
+    a: Value,
+    right: Value,
+    alpha: Value | None = None,
+    *,
+    side: int,
+    uplo: int,
+    trans_x: int,
+    diag: int,
+) -> Value:
+    return triangular_solve(
+        b,
+        a,
+        right * alpha if alpha else right,
+        left_side=chr(side) == "L",
+        lower=chr(uplo) == "L",
+        unit_diagonal=chr(diag) == "U",
+        transpose_a="NO_TRANSPOSE" if chr(trans_x) == "N" else "TRANSPOSE",
+    )
+
+
+@tf_op("custom_call.lapack_spotrf_ffi", "custom_call.lapack_dpotrf_ffi")
+def lapack_cholesky(b: Builder, x: Value, *, uplo: int) -> list[Value]:
+    """The other triangle stays as it was. The second result is 0 for a positive definite matrix."""
+    lower = chr(uplo) == "L"
+    factor, rows, columns = cholesky(b, x, lower=lower), row_numbers(b, x), column_numbers(b, x)
+    has_failed = any_of(b, ~(diagonal(b, factor) > 0), [-1])
+    return [b.where(rows >= columns if lower else rows <= columns, factor, x), b.cast(has_failed, INT32)]
+
+
+@tf_op("custom_call.lapack_sgetrf_ffi", "custom_call.lapack_dgetrf_ffi")
+def lapack_lu(b: Builder, x: Value) -> list[Value]:
+    """LAPACK gives the row that each step swapped in, counted from 1, where we have the final order."""
+    if x.shape[-1] != x.shape[-2]:
+        raise UnsupportedError("only square matrices are supported")
+    factors, order = solvers.lu(b, x)
+    size = b.dim(x, -1)
+    places = b.range(size)
+
+    def step(k: Value, rows: Value, swaps: Value) -> list[Value | None]:
+        is_wanted = equal(b, rows, b.gather(order, b.vector([k]), -1))
+        found = b.op("ArgMax", b.cast(is_wanted, INT32), axis=-1)
+        rows = b.where(is_wanted, b.gather(rows, b.vector([k]), -1), rows)
+        return [None, b.where(equal(b, places, k), -1, rows), b.where(equal(b, places, k), found + 1, swaps)]
+
+    swaps = b.loop(step, [b.expand(places, b.shape(order)), order], count=size)[1]
+    is_singular = any_of(b, equal(b, diagonal(b, factors), 0), [-1])
+    return [factors, b.cast(b.assume(swaps, order.shape), INT32), b.cast(is_singular, INT32)]

@@ -1,0 +1,178 @@
+"""Constants, arguments, and the ops that only arrange elements."""
+
+import re
+from collections.abc import Sequence
+
+from flow2onnx.builder import Builder
+from flow2onnx.builder.builder import END
+from flow2onnx.errors import ShapeError
+from flow2onnx.handlers.stablehlo.common import Shapes, constants, flipped, linear_op, size_at
+from flow2onnx.handlers.tensorflow.arrays.indices import is_at_least, known, scalars
+from flow2onnx.handlers.tensorflow.basics import const
+from flow2onnx.handlers.tensorflow.math.complex_values import Complex
+from flow2onnx.handlers.tensorflow.math.logic import cast
+from flow2onnx.ir import Value, dims
+from flow2onnx.ir.dims import Dim
+from flow2onnx.ir.dtypes import DType
+from flow2onnx.translate.registry import tf_op
+from flow2onnx.translate.values import Item
+
+tf_op("stablehlo.constant")(const)
+
+
+@linear_op("jax.argument")
+def argument(
+    b: Builder,
+    x: Value,
+    *others: Value,
+    dim_names: Sequence[str],
+    equal_axes: Sequence[tuple[int, int]],
+    output_shapes: Shapes,
+) -> Value:
+    """What the module demands of an argument holds, since its own runtime would refuse any other."""
+    declared = output_shapes[0]
+    given = x.known_shape
+    is_wrong = lambda ours, theirs: isinstance(ours, int) and theirs not in (None, ours)
+    if given is not None and (len(given) != len(declared) or any(map(is_wrong, given, declared))):
+        raise ShapeError(f"the module takes the shape {list(declared)}, and is given {list(given)}")
+    x = b.assume(x, declared)
+    if x.known_shape is None:  # it belongs to a graph around this one
+        return b.reshape(x, [b.dim(x, axis) if dim is None else dim for axis, dim in enumerate(declared)])
+    if x.graph is b.graph and x in b.model.graph.inputs:
+        shape = [_named(b, dim, name) for dim, name in zip(x.shape, dim_names)]
+        for (axis, theirs), other in zip(equal_axes, others):
+            size = shape[theirs] if other is x else other.shape[theirs]
+            if not isinstance(shape[axis], int) and other in b.graph.inputs:
+                shape[axis] = size
+        x.known_shape = tuple(shape)
+    return x
+
+
+def _named(b: Builder, dim: Dim, name: str) -> Dim:
+    """In ONNX one name is a promise of one size, so a name that some input has already is not given again."""
+    taken = {str(size) for value in b.graph.inputs for size in value.known_shape or ()}
+    is_free = re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and name not in taken
+    return dims.symbol(name) if is_free and not isinstance(dim, int) else dim
+
+
+@tf_op("stablehlo.get_dimension_size", on=Complex)
+@tf_op("stablehlo.get_dimension_size")
+def dimension_size(b: Builder, x: Value | Complex, *, dimension: int, T: DType) -> Value:
+    return b.cast(b.dim(x.real if isinstance(x, Complex) else x, dimension), T)
+
+
+@linear_op("stablehlo.broadcast_in_dim", "stablehlo.dynamic_broadcast_in_dim")
+def broadcast_in_dim(
+    b: Builder,
+    x: Value,
+    shape: Value | None = None,
+    *,
+    broadcast_dimensions: Sequence[int],
+    output_shapes: Shapes,
+    known_nonexpanding_dimensions: Sequence[int] = (),
+    known_expanding_dimensions: Sequence[int] = (),
+) -> Value:
+    """Without a shape operand, a dynamic dim of the result is the operand's own."""
+    declared, places = output_shapes[0], sorted(broadcast_dimensions)
+    if not declared:
+        return x
+    x = b.transpose(x, [broadcast_dimensions.index(place) for place in places])
+    x = b.unsqueeze(x, [axis for axis in range(len(declared)) if axis not in places])
+    kept = {broadcast_dimensions[axis] for axis in known_nonexpanding_dimensions}
+    sizes: list[int | Value] = []
+    for axis, dim in enumerate(declared):
+        if shape is None or axis in kept:
+            sizes.append(dim if dim is not None and x.shape[axis] == 1 else 1)
+        else:
+            sizes.append(size_at(b, shape, axis, dim))
+    return b.expand(x, sizes)
+
+
+@linear_op("stablehlo.broadcast")
+def broadcast(b: Builder, x: Value, *, broadcast_sizes: Sequence[int]) -> Value:
+    return b.expand(x, [*broadcast_sizes, *[1] * x.rank])
+
+
+@linear_op("stablehlo.reshape", "stablehlo.dynamic_reshape")
+def reshape(b: Builder, x: Value, shape: Value | None = None, *, output_shapes: Shapes) -> Value:
+    declared = output_shapes[0]
+    if shape is None or (declared.count(None) == 1 and 0 not in declared):
+        return b.reshape(x, [-1 if dim is None else dim for dim in declared])
+    return b.reshape(x, [size_at(b, shape, axis, dim) for axis, dim in enumerate(declared)])
+
+
+@linear_op("stablehlo.transpose")
+def transpose(b: Builder, x: Value, *, permutation: Sequence[int]) -> Value:
+    return b.transpose(x, permutation)
+
+
+@linear_op("stablehlo.reverse")
+def reverse(b: Builder, x: Value, *, dimensions: Sequence[int]) -> Value:
+    return flipped(b, x, dimensions)
+
+
+@linear_op("stablehlo.concatenate")
+def concatenate(b: Builder, *parts: Value, dimension: int) -> Value:
+    return b.concat([part for part in parts if part.shape[dimension] != 0] or parts[:1], dimension)
+
+
+@tf_op("stablehlo.iota", "stablehlo.dynamic_iota")
+def iota(
+    b: Builder, shape: Value | None = None, *, iota_dimension: int, T: DType, output_shapes: Shapes
+) -> Item:
+    declared = output_shapes[0]
+    sizes = [
+        size_at(b, shape, axis, dim) if shape else b.const(dim or 0) for axis, dim in enumerate(declared)
+    ]
+    line = b.unsqueeze(b.range(sizes[iota_dimension]), [a for a in range(len(sizes)) if a != iota_dimension])
+    sizes[iota_dimension] = b.const(1)
+    return cast(b, b.expand(line, sizes), DstT=T)
+
+
+@linear_op("stablehlo.pad")
+def pad(
+    b: Builder,
+    x: Value,
+    fill: Value,
+    *,
+    edge_padding_low: Sequence[int],
+    edge_padding_high: Sequence[int],
+    interior_padding: Sequence[int],
+) -> Value:
+    amounts = edge_padding_low, edge_padding_high, interior_padding
+    return padded(b, x, fill, *(constants(b, each) for each in amounts))
+
+
+@linear_op("stablehlo.dynamic_pad", "XlaPad")
+def dynamic_pad(b: Builder, x: Value, fill: Value, low: Value, high: Value, interior: Value) -> Value:
+    return padded(b, x, fill, *(scalars(b, amounts, x.rank) for amounts in (low, high, interior)))
+
+
+def padded(
+    b: Builder,
+    x: Value,
+    fill: Value,
+    low: Sequence[Value],
+    high: Sequence[Value],
+    interior: Sequence[Value] = (),
+) -> Value:
+    """`interior` goes between the elements. A negative amount at an edge crops, also what was just added."""
+    high = list(high)
+    for axis, gap in enumerate(interior):
+        if known(gap) != 0:
+            # Each element gets its gap behind it, and the last gap comes off again.
+            length, zeros = b.dim(x, axis) * (gap + 1), [0] * (x.rank + 1)
+            after: list[int | Value] = [*zeros[: axis + 1], gap, *zeros[axis + 2 :]]
+            spaced = b.pad(b.unsqueeze(x, [axis + 1]), zeros, after, fill)
+            x = b.reshape(spaced, [length], offset=axis, count=2)
+            high[axis] -= b.op("Min", gap, length)
+    if x.rank:
+        before, after = (
+            [n if is_at_least(n, 0) else b.op("Max", n, 0) for n in side] for side in (low, high)
+        )
+        x = b.pad(x, before, after, fill)
+    for axis, (first, last) in enumerate(zip(low, high)):
+        if not (is_at_least(first, 0) and is_at_least(last, 0)):
+            end = END if is_at_least(last, 0) else b.dim(x, axis) + b.op("Min", last, 0)
+            x = b.slice(x, [b.op("Max", -first, 0)], [end], [axis])
+    return x

@@ -1,0 +1,11 @@
+"""StableHLO, which JAX, Flax and Keras on JAX export inside the op XlaCallModule, as source functions.
+
+    bytecode -> importer -> program -> idioms, scans, broadcasts -> functions
+
+jaxlib opens the bytecode, and is imported only once a model turns out to hold a module.
+"""
+
+from flow2onnx.readers.stablehlo.module_calls import with_stablehlo
+from flow2onnx.readers.stablehlo.write_backs import without_write_backs
+
+__all__ = ["with_stablehlo", "without_write_backs"]

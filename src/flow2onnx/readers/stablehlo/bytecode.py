@@ -1,0 +1,200 @@
+"""Opening a module with jaxlib's MLIR bindings, and its types, attributes and constants as plain data."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import chlo, sdy, stablehlo
+
+from flow2onnx.errors import ModelError, UnsupportedError
+from flow2onnx.readers.stablehlo.program import TensorType
+
+# A token only orders side effects, which a conversion leaves out, so it is a tuple of nothing.
+ValueType: TypeAlias = "TensorType | list[ValueType]"
+
+_MAGIC = b"ML\xefR"
+_CALLS_FOLLOWED = 1  # JAX wraps its main function once
+_DTYPES: dict[str, Any] = {
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "i1": "bool",
+    "index": "int64",
+    "bf16": ml_dtypes.bfloat16,
+    "complex<f32>": "complex64",
+    "complex<f64>": "complex128",
+}
+_ENUMS = (
+    stablehlo.ComparisonDirectionAttr,
+    stablehlo.ComparisonTypeAttr,
+    stablehlo.FftTypeAttr,
+    stablehlo.RngDistributionAttr,
+    stablehlo.TransposeAttr,
+)
+_DIMENSION_NUMBERS = (
+    stablehlo.ConvDimensionNumbers,
+    stablehlo.DotDimensionNumbers,
+    stablehlo.GatherDimensionNumbers,
+    stablehlo.ScatterDimensionNumbers,
+)
+_RENAMED_FIELDS = {"scattered_dims_to_operand_dims": "scatter_dims_to_operand_dims"}
+# These permit less precision than the types have, or say how tensors lie in memory.
+_HINTS = frozenset(
+    "algorithm api_version has_side_effect operand_layouts output_operand_aliases precision_config "
+    "result_accuracy result_layouts".split()
+)
+_DICTIONARIES = ("backend_config", "composite_attributes", "mhlo.backend_config", "mhlo.attributes")
+
+
+@contextmanager
+def opened(code: bytes) -> Iterator[Any]:
+    """The `ir.Module` of portable bytecode or of text."""
+    with ir.Context() as context, ir.Location.unknown():
+        context.enable_multithreading(False)
+        for dialect in (stablehlo, chlo, sdy):
+            dialect.register_dialect(context)
+        reasons: list[str] = []
+        with context.attach_diagnostic_handler(lambda note: reasons.append(note.message) or True):
+            try:
+                is_portable = code.startswith(_MAGIC) and b"StableHLO_v" in code[:32]
+                parse = stablehlo.deserialize_portable_artifact if is_portable else None
+                module = parse(context, code) if parse else ir.Module.parse(code)
+            except (ValueError, ir.MLIRError) as error:
+                reason = " ".join(reasons[:1] or str(error).split())
+                raise ModelError(
+                    f"jaxlib cannot read its StableHLO module ({reason[:300]});"
+                    " if a newer JAX wrote it, run pip install --upgrade jaxlib, and else export it again"
+                ) from error
+        yield module
+
+
+def functions_of(module: Any) -> dict[str, Any]:
+    ops = (op.operation for op in module.body.operations)
+    return {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func"}
+
+
+def block_of(function: Any) -> Any:
+    if not len(function.regions[0].blocks):
+        raise ModelError("its StableHLO module calls a function that has no body; export it again")
+    return function.regions[0].blocks[0]
+
+
+def all_ops(parent: Any) -> Iterator[Any]:
+    for region in parent.regions:
+        for block in region.blocks:
+            for op in block.operations:
+                yield op.operation
+                yield from all_ops(op.operation)
+
+
+def decode_type(given: Any) -> ValueType:
+    if isinstance(given, ir.TupleType):
+        return [decode_type(given.get_type(i)) for i in range(given.num_types)]
+    if stablehlo.TokenType.isinstance(given):
+        return []
+    if not isinstance(given, ir.RankedTensorType) or str(given.element_type) not in _DTYPES:
+        raise UnsupportedError(
+            f"its StableHLO module has a value of the type {given}; export it with plain floats and integers"
+        )
+    shape = tuple(None if dim < 0 else dim for dim in given.shape)
+    return TensorType(np.dtype(_DTYPES[str(given.element_type)]), shape)
+
+
+def decode_constant(op: Any, of: TensorType) -> np.ndarray:
+    """A constant whose elements are all the same may come as a scalar."""
+    if of.dtype.kind in "biuf":
+        attribute = op.attributes["value"]
+        if not isinstance(attribute, ir.DenseElementsAttr):
+            raise UnsupportedError("a constant of its StableHLO module is not stored in it; export it again")
+        array = np.asarray(memoryview(attribute))
+        return np.array(array.flat[0] if attribute.is_splat else array, of.dtype)
+    # The bindings give no buffer of the other types, but MLIR prints them exactly.
+    text = op.get_asm(use_local_scope=True).partition("dense<")[2].partition(">")[0]
+    if text.startswith('"0x'):
+        elements = np.frombuffer(bytes.fromhex(text[3:-1]), of.dtype)
+    else:
+        part = ml_dtypes.finfo(of.dtype).dtype
+        numbers = [_printed_float(word, part) for word in re.findall(r"[-+.\w]+", text)]
+        elements = np.array(numbers, part).view(of.dtype)
+    return elements.reshape(() if elements.size == 1 else of.shape)  # type: ignore[arg-type]
+
+
+def _printed_float(word: str, dtype: np.dtype[Any]) -> float:
+    """NaN and the infinities are printed as their bits."""
+    if word.startswith("0x"):
+        return float(np.array(int(word, 16), f"u{dtype.itemsize}").view(dtype))
+    return float(word)
+
+
+def decode_attributes(op: Any) -> dict[str, Any]:
+    """The fields of dimension numbers and of a call's configuration count as attributes of their own."""
+    attrs: dict[str, Any] = {}
+    for name in op.attributes:
+        if name in _DICTIONARIES:
+            value = _decode(op.attributes[name])
+            attrs |= value if isinstance(value, dict) else {name: value} if value else {}
+        elif name.endswith("dimension_numbers"):
+            attrs |= _decode(op.attributes[name])
+        elif name not in _HINTS and ("." not in name or name == "tf.backend_config"):
+            attrs[name] = _decode(op.attributes[name])
+    return attrs
+
+
+def _decode(attribute: Any) -> Any:
+    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseBoolArrayAttr):
+        return list(attribute)
+    if isinstance(attribute, ir.StringAttr):
+        return attribute.value_bytes.decode(errors="surrogateescape")
+    if isinstance(attribute, ir.IntegerAttr | ir.FloatAttr | ir.BoolAttr | ir.FlatSymbolRefAttr):
+        return attribute.value
+    if isinstance(attribute, ir.DenseElementsAttr) and "bf16" not in str(attribute.type):
+        return np.asarray(memoryview(attribute)).tolist()
+    if isinstance(attribute, ir.ArrayAttr):
+        return [_decode(item) for item in attribute]
+    if isinstance(attribute, ir.DictAttr):
+        return {entry.name: _decode(entry.attr) for entry in attribute}
+    for kind in (*_ENUMS, *_DIMENSION_NUMBERS):
+        if kind.isinstance(attribute):
+            if kind in _ENUMS:
+                return kind(attribute).value
+            fields = [name for name, member in vars(kind).items() if isinstance(member, property)]
+            return {_RENAMED_FIELDS.get(name, name): getattr(kind(attribute), name) for name in fields}
+    return str(attribute)
+
+
+def unchanged_arguments(module: Any, count: int) -> dict[int, int]:
+    """For each tensor result of the main function that is one of its last `count` tensor arguments, which."""
+    functions = functions_of(module)
+
+    def returned(name: str, arguments: list[int | None], depth: int) -> list[tuple[Any, int | None]]:
+        block = block_of(functions[name])
+        origins = dict(zip(block.arguments, arguments))
+        *ops, last = block.operations
+        for op in (op.operation for op in ops if depth):
+            if op.name == "func.call" and op.attributes["callee"].value in functions:
+                given = [origins.get(operand) for operand in op.operands]
+                results = returned(op.attributes["callee"].value, given, depth - 1)
+                origins.update(zip(op.results, (origin for _, origin in results)))
+        return [(operand, origins.get(operand)) for operand in last.operands]
+
+    if "main" not in functions:
+        return {}
+    is_tensor = lambda value: isinstance(value.type, ir.RankedTensorType)
+    arguments = list(block_of(functions["main"]).arguments)
+    places = dict(zip(reversed([*filter(is_tensor, arguments)]), reversed(range(count))))
+    results = returned("main", [places.get(argument) for argument in arguments], _CALLS_FOLLOWED)
+    if any(isinstance(value.type, ir.TupleType) for value in [*arguments, *(value for value, _ in results)]):
+        return {}
+    origins = [origin for value, origin in results if is_tensor(value)]
+    return {index: origin for index, origin in enumerate(origins) if origin is not None}
+
+
+def argument_names(module: Any) -> list[str]:
+    """Of the main function, as its locations have them. One that has none is empty."""
+    main = functions_of(module).get("main")
+    locations = [str(argument.location) for argument in block_of(main).arguments] if main else []
+    return [found[1] if (found := re.fullmatch(r'loc\("([^"]*)"\)', text)) else "" for text in locations]

@@ -1,0 +1,160 @@
+"""What `jax.export` serializes, and JAX functions in memory. Each is a graph of one XlaCallModule."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flow2onnx.errors import ModelError, UnsupportedError, UsageError
+from flow2onnx.files import map_file
+from flow2onnx.readers.frameworks import reason_of
+from flow2onnx.readers.interface import narrowed
+from flow2onnx.readers.reachability import placeholder
+from flow2onnx.readers.source import Provenance, Ref, SourceInput, SourceModel, SourceNode
+from flow2onnx.readers.stablehlo.module_calls import CALL_MODULE
+
+
+def read_exported(
+    path: Path, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None
+) -> SourceModel:
+    """The options of its provenance are `inputs` and `outputs`: the names of the leaves, in their order."""
+    jax = _import_jax()
+    data = bytearray(map_file(path))
+    try:
+        exported = jax.export.deserialize(data)
+    except Exception as error:  # a flatbuffer has no checksum, so damage shows as any error
+        raise ModelError(
+            f"JAX cannot read {path} ({reason_of(error)}): export it again, from a function whose arguments"
+            " and results are arrays in plain tuples, lists and dicts"
+        ) from error
+    names = _argument_names(exported), _leaf_names(jax, exported.out_tree, "output")
+    return narrowed(_source_model(exported, *names, path), inputs, outputs)
+
+
+def read_jax_function(function: Any, input_signature: Any) -> SourceModel:
+    """Its provenance also has the option `serialized`, in place of a path."""
+    import inspect
+
+    jax = _import_jax()
+    if not callable(function) or input_signature is None:
+        raise UsageError(
+            "from_jax takes a function, and a list with a jax.ShapeDtypeStruct for each argument"
+        )
+    arguments = tuple(input_signature) if isinstance(input_signature, list | tuple) else (input_signature,)
+    leaves, tree = jax.tree.flatten_with_path(arguments)
+    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [p.name for p in inspect.signature(function).parameters.values() if p.kind in kinds]
+    parameters += [f"input_{place}" for place in range(len(parameters), len(arguments))]
+    input_names = _distinct(
+        getattr(leaf, "name", None) or _name_of(parameters[path[0].idx] + jax.tree_util.keystr(path[1:]))
+        for path, leaf in leaves
+    )
+    result_trees = []
+
+    def flat(*arrays: Any) -> Any:
+        results, result_tree = jax.tree.flatten(function(*jax.tree.unflatten(tree, arrays)))
+        result_trees.append(result_tree)
+        return results
+
+    try:
+        specs = _specs(jax, [leaf for _, leaf in leaves], input_names)
+        exported = jax.export.export(jax.jit(flat), platforms=["cpu"])(*specs)
+        serialized = bytes(exported.serialize())
+    except Exception as error:
+        raise ModelError(
+            f"JAX cannot export the function for this input_signature: {reason_of(error)}"
+        ) from error
+    output_names = _leaf_names(jax, result_trees[-1], "output")
+    return _source_model(exported, input_names, output_names, None, serialized=serialized)
+
+
+def _import_jax() -> Any:
+    try:
+        import jax.export
+    except ImportError as error:
+        raise UsageError(f"this model needs JAX ({error}): pip install 'flow2onnx[jax]'") from error
+    return jax
+
+
+def _specs(jax: Any, leaves: Sequence[Any], names: Sequence[str]) -> list[Any]:
+    """A first dim of None is the batch, which all inputs share. Any other None is a size of its own."""
+    scopes = [dim.scope for leaf in leaves for dim in leaf.shape if jax.export.is_symbolic_dim(dim)]
+    scope = scopes[0] if scopes else jax.export.SymbolicScope()
+
+    def size(dim: Any, name: str, axis: int) -> Any:
+        text = re.sub(r"\W", "_", f"{name}_dim{axis}") if axis else "batch"
+        return jax.export.symbolic_shape(text, scope=scope)[0] if dim is None else dim
+
+    return [
+        jax.ShapeDtypeStruct(
+            [size(dim, name, axis) for axis, dim in enumerate(leaf.shape)],
+            getattr(leaf.dtype, "as_numpy_dtype", leaf.dtype),
+        )
+        for leaf, name in zip(leaves, names)
+    ]
+
+
+def _name_of(path: str) -> str:
+    """batch['image'][0]  ->  batch_image_0"""
+    return "_".join(re.findall(r"\w+", path))
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    found: list[str] = []
+    for name in names:
+        while name in found:
+            name += "_"
+        found.append(name)
+    return found
+
+
+def _leaf_names(jax: Any, tree: Any, stem: str) -> list[str]:
+    """A dict's keys name its arrays. Others are numbered."""
+    leaves, _ = jax.tree.flatten_with_path(jax.tree.unflatten(tree, range(tree.num_leaves)))
+    names = [_name_of(jax.tree_util.keystr(path)) for path, _ in leaves]
+    return _distinct(name if name and not name[0].isdigit() else f"{stem}_{name or 0}" for name in names)
+
+
+def _argument_names(exported: Any) -> list[str]:
+    """The module notes the Python name of each argument that the function reads."""
+    from flow2onnx.readers.stablehlo.bytecode import argument_names, opened
+
+    with opened(exported.mlir_module_serialized) as module:
+        noted = dict(zip(reversed(exported.module_kept_var_idx), reversed(argument_names(module))))
+    return _distinct(
+        _name_of(noted.get(place, "")) or f"input_{place}" for place in range(len(exported.in_avals))
+    )
+
+
+def _source_model(
+    exported: Any, input_names: list[str], output_names: list[str], path: Path | None, **options: object
+) -> SourceModel:
+    avals = zip([*input_names, *output_names], [*exported.in_avals, *exported.out_avals])
+    if key := next((name for name, aval in avals if not isinstance(aval.dtype, np.dtype)), None):
+        raise UnsupportedError(
+            f"{key!r} is a random key, which is no plain array: pass jax.random.key_data(key), and call"
+            " jax.random.wrap_key_data in the function"
+        )
+    if not output_names:
+        raise ModelError("the function returns no array: let it return what the ONNX model should give")
+    static = lambda aval: tuple(dim if isinstance(dim, int) else None for dim in aval.shape)
+    inputs = [
+        SourceInput(name, Ref(f"argument_{place}"), aval.dtype, static(aval))
+        for place, (name, aval) in enumerate(zip(input_names, exported.in_avals))
+    ]
+    attrs = {
+        "module": exported.mlir_module_serialized,
+        "version": exported.calling_convention_version,
+        "platforms": [platform.upper() for platform in exported.platforms],
+        "Tout": [aval.dtype for aval in exported.out_avals],
+        "Sout": [static(aval) for aval in exported.out_avals],
+    }
+    call = SourceNode(
+        "module", CALL_MODULE, [inputs[place].ref for place in exported.module_kept_var_idx], attrs
+    )
+    nodes = {node.name: node for node in [*map(placeholder, inputs), call]}
+    outputs = {name: Ref(call.name, place) for place, name in enumerate(output_names)}
+    options |= {"inputs": input_names, "outputs": output_names}
+    return SourceModel(nodes, inputs, outputs, Provenance("stablehlo", path, options, [path] if path else []))
