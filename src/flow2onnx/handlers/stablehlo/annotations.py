@@ -22,7 +22,9 @@ def barrier(b: Builder, items: list[Item]) -> list[Item]:
 
 
 @tf_op("XlaCallModule")
-def unread_module(b: Builder, items: list[Item], *, refusal: Flow2OnnxError | None = None) -> NoReturn:
+def unread_module(
+    b: Builder, items: list[Item], *, refusal: Flow2OnnxError | None = None, **_: Any
+) -> NoReturn:
     """The reader replaces this op by a call, unless it cannot read the module."""
     raise refusal or UnsupportedError("its module was not read")
 

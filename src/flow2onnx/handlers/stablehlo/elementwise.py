@@ -19,6 +19,7 @@ from flow2onnx.handlers.tensorflow.math.complex_values import Complex
 from flow2onnx.ir import Value, dims
 from flow2onnx.ir.dtypes import BOOL, is_float
 from flow2onnx.translate.registry import registered_ops, tf_op
+from flow2onnx.translate.values import Item
 
 _AS_IN_TENSORFLOW = {
     "stablehlo": """atan2:Atan2 ceil:Ceil complex:Complex cosine:Cos exponential:Exp
@@ -33,10 +34,14 @@ _AS_IN_TENSORFLOW = {
 _COMPARISONS = {"EQ": "Equal", "GE": "GreaterOrEqual", "GT": "Greater", "LE": "LessOrEqual", "LT": "Less"}
 
 
+def _as_in_tensorflow(function: Callable[..., Item], b: Builder, *inputs: Item) -> Item:
+    return function(b, *inputs)
+
+
 def _share_handlers(op: str, twin: str, *, only: type | None = None) -> None:
     for on, handler in registered_ops()[twin].items():
         if only in (None, on):
-            tf_op(op, on=on)(handler.function)
+            tf_op(op, on=on)(functools.partial(_as_in_tensorflow, handler.function))
 
 
 for _dialect, _pairs in _AS_IN_TENSORFLOW.items():

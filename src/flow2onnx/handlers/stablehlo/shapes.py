@@ -1,6 +1,5 @@
 """Constants, arguments, and the ops that only arrange elements."""
 
-import re
 from collections.abc import Sequence
 
 from flow2onnx.builder import Builder
@@ -11,8 +10,7 @@ from flow2onnx.handlers.tensorflow.arrays.indices import is_at_least, known, sca
 from flow2onnx.handlers.tensorflow.basics import const
 from flow2onnx.handlers.tensorflow.math.complex_values import Complex
 from flow2onnx.handlers.tensorflow.math.logic import cast
-from flow2onnx.ir import Value, dims
-from flow2onnx.ir.dims import Dim
+from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import DType
 from flow2onnx.translate.registry import tf_op
 from flow2onnx.translate.values import Item
@@ -21,38 +19,16 @@ tf_op("stablehlo.constant")(const)
 
 
 @linear_op("jax.argument")
-def argument(
-    b: Builder,
-    x: Value,
-    *others: Value,
-    dim_names: Sequence[str],
-    equal_axes: Sequence[tuple[int, int]],
-    output_shapes: Shapes,
-) -> Value:
-    """What the module demands of an argument holds, since its own runtime would refuse any other."""
-    declared = output_shapes[0]
-    given = x.known_shape
+def argument(b: Builder, x: Value, *, output_shapes: Shapes) -> Value:
+    """The shape that the module declares holds, since its own runtime would refuse any other."""
+    declared, given = output_shapes[0], x.known_shape
     is_wrong = lambda ours, theirs: isinstance(ours, int) and theirs not in (None, ours)
     if given is not None and (len(given) != len(declared) or any(map(is_wrong, given, declared))):
         raise ShapeError(f"the module takes the shape {list(declared)}, and is given {list(given)}")
-    x = b.assume(x, declared)
-    if x.known_shape is None:  # it belongs to a graph around this one
-        return b.reshape(x, [b.dim(x, axis) if dim is None else dim for axis, dim in enumerate(declared)])
-    if x.graph is b.graph and x in b.model.graph.inputs:
-        shape = [_named(b, dim, name) for dim, name in zip(x.shape, dim_names)]
-        for (axis, theirs), other in zip(equal_axes, others):
-            size = shape[theirs] if other is x else other.shape[theirs]
-            if not isinstance(shape[axis], int) and other in b.graph.inputs:
-                shape[axis] = size
-        x.known_shape = tuple(shape)
-    return x
-
-
-def _named(b: Builder, dim: Dim, name: str) -> Dim:
-    """In ONNX one name is a promise of one size, so a name that some input has already is not given again."""
-    taken = {str(size) for value in b.graph.inputs for size in value.known_shape or ()}
-    is_free = re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and name not in taken
-    return dims.symbol(name) if is_free and not isinstance(dim, int) else dim
+    if b.assume(x, declared).known_shape is not None:
+        return x
+    # It belongs to a graph around this one, where it may have another shape.
+    return b.reshape(x, [b.dim(x, axis) if dim is None else dim for axis, dim in enumerate(declared)])
 
 
 @tf_op("stablehlo.get_dimension_size", on=Complex)

@@ -69,7 +69,10 @@ def xla_dot(
     precision_config: str = "",
     preferred_element_type: DType | None = None,
 ) -> Item:
-    return dot_general(b, x, y, T=preferred_element_type or x.dtype, **_fields("Dot", dimension_numbers))
+    fields = {
+        name.replace("batch", "batching"): axes for name, axes in _fields("Dot", dimension_numbers).items()
+    }
+    return dot_general(b, x, y, T=preferred_element_type or x.dtype, **fields)
 
 
 @tf_op("XlaEinsum")

@@ -6,6 +6,5 @@ jaxlib opens the bytecode, and is imported only once a model turns out to hold a
 """
 
 from flow2onnx.readers.stablehlo.module_calls import with_stablehlo
-from flow2onnx.readers.stablehlo.write_backs import without_write_backs
 
-__all__ = ["with_stablehlo", "without_write_backs"]
+__all__ = ["with_stablehlo"]

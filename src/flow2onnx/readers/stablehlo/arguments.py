@@ -1,54 +1,23 @@
-"""What the main function says of its arguments: their shapes, the names of their dims, and which are equal.
+"""The symbolic dims of a module's arguments: their names, and which axes share one.
 
-JAX's main function reads each symbolic dim from an argument, asserts that the other arguments agree, and
-passes the dims by name to the function that does the work.
+JAX's main function reads each dim from an argument, asserts that the other arguments agree, and passes the
+dims by name to the function that does the work.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from flow2onnx.readers.stablehlo.bytecode import block_of
-from flow2onnx.readers.stablehlo.program import Program, Tensor
-
-_Item = TypeVar("_Item")
-_Axis = tuple[int, int]  # an argument's place, and one of its axes
+from flow2onnx.readers.stablehlo.program import Axis, SharedDim
 
 
-def declared_arguments(
-    program: Program, functions: Mapping[str, Any], arguments: Sequence[_Item]
-) -> list[_Item | Tensor]:
-    """Each tensor among the arguments, behind a `jax.argument` op that holds what is known of it."""
-    names, equals = _dims_of(functions)
-    declared: list[_Item | Tensor] = []
-    for place, argument in enumerate(arguments):
-        if isinstance(argument, Tensor) and argument.op is None:
-            axes = range(len(argument.shape))
-            earlier = {axis: equals[place, axis] for axis in axes if (place, axis) in equals}
-            others = [argument if other == place else declared[other] for other, _ in earlier.values()]
-            op = program.add(
-                program.main,
-                f"argument_{place}",
-                "jax.argument",
-                [argument, *others],  # type: ignore[list-item]
-                [argument.type],
-                dim_names=[names.get((place, axis), "") for axis in axes],
-                equal_axes=[(axis, theirs) for axis, (_, theirs) in earlier.items()],
-            )
-            declared.append(op.output)
-        else:
-            declared.append(argument)
-    return declared
-
-
-def _dims_of(functions: Mapping[str, Any]) -> tuple[dict[_Axis, str], dict[_Axis, _Axis]]:
-    """The name of each axis that has one, and for some axes an earlier one of the same size."""
-    main = block_of(functions["main"])
-    places = {argument: place for place, argument in enumerate(main.arguments)}
-    axes: dict[Any, _Axis] = {}
-    comparisons: dict[Any, list[_Axis]] = {}
-    names: dict[_Axis, str] = {}
-    equals: dict[_Axis, _Axis] = {}
-    for op in (view.operation for view in main.operations):
+def shared_dims(functions: Mapping[str, Any], places: Mapping[Any, int]) -> list[SharedDim]:
+    """`places` gives the number of each argument of the main function that is a plain tensor."""
+    axes: dict[Any, Axis] = {}
+    comparisons: dict[Any, list[Axis]] = {}
+    names: dict[Axis, str] = {}
+    groups: dict[Axis, list[Axis]] = {}
+    for op in (view.operation for view in block_of(functions["main"]).operations):
         operands = list(op.operands)
         if op.name == "stablehlo.get_dimension_size" and operands[0] in places:
             axes[op.result] = places[operands[0]], op.attributes["dimension"].value
@@ -59,11 +28,11 @@ def _dims_of(functions: Mapping[str, Any]) -> tuple[dict[_Axis, str], dict[_Axis
                 comparisons[op.result] = sorted(axes[operand] for operand in operands)
         elif op.name == "stablehlo.custom_call" and operands and operands[0] in comparisons:
             first, second = comparisons[operands[0]]
-            if op.attributes["call_target_name"].value == "shape_assertion" and first != second:
-                equals[second] = first
+            if op.attributes["call_target_name"].value == "shape_assertion":
+                groups.setdefault(first, []).append(second)
         elif op.name == "func.call" and (callee := functions.get(op.attributes["callee"].value)):
-            notes = callee.attributes.get("arg_attrs", ())
+            notes = callee.attributes["arg_attrs"] if "arg_attrs" in callee.attributes else ()  # noqa: SIM401
             for operand, note in zip(operands, notes):
                 if operand in axes and "jax.global_constant" in note:
                     names[axes[operand]] = note["jax.global_constant"].value
-    return names, equals
+    return [SharedDim(names.get(axis, ""), [axis, *groups.get(axis, ())]) for axis in {**names, **groups}]

@@ -17,7 +17,6 @@ from flow2onnx.readers.stablehlo.program import TensorType
 ValueType: TypeAlias = "TensorType | list[ValueType]"
 
 _MAGIC = b"ML\xefR"
-_CALLS_FOLLOWED = 1  # JAX wraps its main function once
 _DTYPES: dict[str, Any] = {
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -164,33 +163,6 @@ def _decode(attribute: Any) -> Any:
             fields = [name for name, member in vars(kind).items() if isinstance(member, property)]
             return {_RENAMED_FIELDS.get(name, name): getattr(kind(attribute), name) for name in fields}
     return str(attribute)
-
-
-def unchanged_arguments(module: Any, count: int) -> dict[int, int]:
-    """For each tensor result of the main function that is one of its last `count` tensor arguments, which."""
-    functions = functions_of(module)
-
-    def returned(name: str, arguments: list[int | None], depth: int) -> list[tuple[Any, int | None]]:
-        block = block_of(functions[name])
-        origins = dict(zip(block.arguments, arguments))
-        *ops, last = block.operations
-        for op in (op.operation for op in ops if depth):
-            if op.name == "func.call" and op.attributes["callee"].value in functions:
-                given = [origins.get(operand) for operand in op.operands]
-                results = returned(op.attributes["callee"].value, given, depth - 1)
-                origins.update(zip(op.results, (origin for _, origin in results)))
-        return [(operand, origins.get(operand)) for operand in last.operands]
-
-    if "main" not in functions:
-        return {}
-    is_tensor = lambda value: isinstance(value.type, ir.RankedTensorType)
-    arguments = list(block_of(functions["main"]).arguments)
-    places = dict(zip(reversed([*filter(is_tensor, arguments)]), reversed(range(count))))
-    results = returned("main", [places.get(argument) for argument in arguments], _CALLS_FOLLOWED)
-    if any(isinstance(value.type, ir.TupleType) for value in [*arguments, *(value for value, _ in results)]):
-        return {}
-    origins = [origin for value, origin in results if is_tensor(value)]
-    return {index: origin for index, origin in enumerate(origins) if origin is not None}
 
 
 def argument_names(module: Any) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from flow2onnx.errors import ModelError, UnsupportedError
 from flow2onnx.readers.source import FunctionRef
 from flow2onnx.readers.stablehlo import bytecode
-from flow2onnx.readers.stablehlo.arguments import declared_arguments
+from flow2onnx.readers.stablehlo.arguments import shared_dims
 from flow2onnx.readers.stablehlo.bytecode import ValueType, block_of
 from flow2onnx.readers.stablehlo.program import Block, Program, Tensor, TensorType
 
@@ -30,7 +30,7 @@ def op_name(kind: str, position: int) -> str:
     return f"{kind.removeprefix('stablehlo.').removeprefix('_wrapped_jax_export_')}_{position}"
 
 
-def import_module(module: Any, attrs: Mapping[str, Any], has_handler: Callable[[str], bool]) -> Program:
+def import_module(module: Any, attrs: Mapping[str, Any], has_handler: Callable[[str], object]) -> Program:
     """`attrs` are those of the XlaCallModule op, which say how the main function is called."""
     if attrs.get("dim_args_spec"):
         raise UnsupportedError(
@@ -47,8 +47,16 @@ def import_module(module: Any, attrs: Mapping[str, Any], has_handler: Callable[[
     if len(attrs.get("platforms", ())) > 1 and types and isinstance(types[0], TensorType):
         index = np.array(platform_index(attrs["platforms"]), types[0].dtype)
         arguments.append(program.constant(block, "platform_index", index))
-    arguments += [_shaped(each, block.add_parameter) for each in types[len(arguments) :]]
-    arguments = declared_arguments(program, functions, arguments)
+
+    def argument(of: TensorType) -> Tensor:
+        name = f"argument_{len(block.parameters)}"
+        return program.add(block, name, "jax.argument", [block.add_parameter(of)], [of]).output
+
+    places = {}
+    for given, each in list(zip(main.arguments, types))[len(arguments) :]:
+        places[given] = len(block.parameters)
+        arguments.append(_shaped(each, argument))
+    program.dims = shared_dims(functions, places)
     block.results = list(_tensors(importer.run(main, arguments, _Place(block, "", {}))))
     return program
 
@@ -85,7 +93,7 @@ class _Importer:
         program: Program,
         functions: Mapping[str, Any],
         tensorflow_functions: Sequence[FunctionRef],
-        has_handler: Callable[[str], bool],
+        has_handler: Callable[[str], object],
     ) -> None:
         self.program, self.functions, self.has_handler = program, functions, has_handler
         self.tensorflow_functions = tensorflow_functions

@@ -11,6 +11,12 @@ import numpy as np
 from flow2onnx.readers.source import Ref
 
 CONSTANT = "stablehlo.constant"
+Axis = tuple[int, int]  # an argument's place, and one of its axes
+
+
+class SharedDim(NamedTuple):
+    name: str  # JAX's, if it has one
+    axes: list[Axis]
 
 
 class TensorType(NamedTuple):
@@ -98,6 +104,7 @@ class Program:
     # sizes that it computes are those of the tensors.
     is_from_jax: bool
     ops: list[Op] = field(default_factory=list)  # as imported, each after those that it reads
+    dims: list[SharedDim] = field(default_factory=list)
 
     def add(
         self,
