@@ -14,7 +14,8 @@ INTRODUCTION = """\
 # Supported ops
 
 flow2onnx converts these {count} TensorFlow ops, [TensorFlow 1's control flow](control-flow.md) and
-[TensorFlow Lite's builtins](tflite.md). For any other op, [write a handler](handlers.md).
+[TensorFlow Lite's builtins](tflite.md), and [StableHLO and XLA's ops](jax.md#the-ops).
+For any other op, [write a handler](handlers.md).
 
 A number after an op is the lowest opset at which it converts. Some attributes and element types need a
 higher opset, or are refused. The error then names the op, the reason and the opset to pass.
@@ -66,6 +67,8 @@ def op_table():
 
 def is_conversion(handler):
     """A plug-in is none of ours, and some handlers only explain why their op is refused."""
+    if handler.name.startswith(f"{PACKAGE}stablehlo."):  # these have their own page and tests
+        return False
     function = getattr(handler.function, "func", handler.function)
     return handler.name.startswith(PACKAGE) and function.__annotations__.get("return") is not NoReturn
 

@@ -4,13 +4,22 @@ from flow2onnx.api.conversions import (
     from_file,
     from_function,
     from_graph_def,
+    from_jax,
     from_keras,
     from_saved_model,
     from_tflite,
 )
 from flow2onnx.cli.convert import COMMAND
 
-__all__ = ["from_file", "from_function", "from_graph_def", "from_keras", "from_saved_model", "from_tflite"]
+__all__ = [
+    "from_file",
+    "from_function",
+    "from_graph_def",
+    "from_jax",
+    "from_keras",
+    "from_saved_model",
+    "from_tflite",
+]
 
 main = COMMAND.main
 

@@ -147,6 +147,16 @@ def from_tflite(
     return run(source, **_keywords(locals()), **ours)
 
 
+def from_jax(function: Any, input_signature: Any, **keywords: Unpack[Keywords]) -> Converted:
+    """Trace and convert a JAX function. Gives `(model_proto, external_tensor_storage)`.
+
+    `input_signature` holds a `jax.ShapeDtypeStruct` or an array for each argument, or a pytree of them.
+    """
+    from flow2onnx.readers.stablehlo.reader import read_jax_function
+
+    return run(read_jax_function(function, input_signature), **keywords)
+
+
 def _keywords(variables: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a function's parameters that `run` takes. They are spelled out for tf2onnx's order alone."""
     return {name: value for name, value in variables.items() if name in Keywords.__annotations__}

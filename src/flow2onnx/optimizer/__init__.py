@@ -17,6 +17,7 @@ from flow2onnx.optimizer.fusions.quantized import choose_quantized_forms, move_i
 from flow2onnx.optimizer.fusions.rearrangements import fuse_rearrangements
 from flow2onnx.optimizer.fusions.recurrent import fuse_recurrent_layers
 from flow2onnx.optimizer.needless_work import drop_needless_work
+from flow2onnx.optimizer.raising import raise_spelled_out_ops
 from flow2onnx.optimizer.ranks import limit_rank
 from flow2onnx.optimizer.reshapes import collapse_reshapes, sink_squeezes
 from flow2onnx.optimizer.runtime_forms import choose_runtime_forms
@@ -37,7 +38,7 @@ _FOLD = Rules(sink_squeezes, fold_padding, fold_affine, fuse_rearrangements, _TI
 _EXPAND_BLOCK_OPS = Pass("expand block ops", expand_block_ops)
 
 PASSES = (
-    Pass("clean up", _TIDY),
+    Pass("clean up", Rules(_TIDY, raise_spelled_out_ops)),
     Pass("move quantized integers", Rules(move_integers, _TIDY)),
     Pass("fuse normalizations and activations", Rules(fuse_normalizations, fuse_activations)),
     Pass("fuse recurrent layers", fuse_recurrent_layers),

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from flow2onnx.errors import ModelError
-from flow2onnx.files import HDF5_MAGIC, SAVED_MODEL_FILES, ZIP_MAGIC, damaged, read_head
+from flow2onnx.files import HDF5_MAGIC, SAVED_MODEL_FILES, ZIP_MAGIC, damaged, map_file, read_head
 from flow2onnx.readers.checkpoint.leveldb import is_table_file
 from flow2onnx.readers.interface import listing
 from flow2onnx.readers.protobuf.messages import is_text, text_of
@@ -63,6 +63,11 @@ def _is_graph_def(path: Path, head: bytes) -> bool:
     return head[0] == 0x0A and b"\x0a" in head[2:7]
 
 
+def _is_jax_export(path: Path, head: bytes) -> bool:
+    """A flatbuffer with no identifier, which starts with a small offset and holds a StableHLO module."""
+    return head[1:4] == bytes(3) and re.search(rb"ML\xefR.StableHLO_v", map_file(path), re.DOTALL) is not None
+
+
 _USER_CODE = ("plugins", "trust_code")
 _TABLE = (
     Format(
@@ -75,6 +80,7 @@ _TABLE = (
     ),
     Format("checkpoint", "read_checkpoint", _is_checkpoint),
     Format("graphdef", "read_graph_def", _is_graph_def, (".pb", ".pbtxt", ".graphdef", ".prototxt")),
+    Format("stablehlo", "read_exported", _is_jax_export),
 )
 FORMATS = {format.name: format for format in _TABLE}
 

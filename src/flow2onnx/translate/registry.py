@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from typing import Any, TypeVar
 from flow2onnx.errors import UsageError
 
 _BUILT_IN = "flow2onnx.handlers"  # found like a plug-in: by name, and every module in it is imported
+_USUAL_DIALECTS = ("tensorflow", "tflite")  # the others are imported once an op of theirs turns up
+_OF_ANOTHER_DIALECT = re.compile(r"\w+\.|Xla")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -56,7 +59,7 @@ def tf_op(
 
     def register(function: _Function) -> _Function:
         if not getattr(function, "func", function).__module__.startswith(f"{_BUILT_IN}."):
-            load_built_in_handlers()
+            load_built_in_handlers(every_dialect=any(map(_OF_ANOTHER_DIALECT.match, ops)))
         for op in ops:
             overloads = _HANDLERS.setdefault(op, {})
             if on in overloads and not replace:
@@ -76,14 +79,17 @@ def refuse(ops: str, reason: str) -> None:
         _HANDLERS.setdefault(op, {})[None] = Handler(op, refuse, 0, None, reason)
 
 
-def load_built_in_handlers() -> None:
+def load_built_in_handlers(*, every_dialect: bool = False) -> None:
     with _LOADING:
-        _import_families()
+        for dialect in _USUAL_DIALECTS:
+            _import_families(f"{_BUILT_IN}.{dialect}")
+        if every_dialect:
+            _import_families(_BUILT_IN)
 
 
 @cache
-def _import_families() -> None:
-    for module in pkgutil.walk_packages(importlib.import_module(_BUILT_IN).__path__, f"{_BUILT_IN}."):
+def _import_families(package: str) -> None:
+    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
         importlib.import_module(module.name)
 
 
@@ -94,5 +100,7 @@ def registered_ops() -> Mapping[str, Mapping[type | None, Handler]]:
 
 
 def handler_for(op: str, inputs: Sequence[object] = ()) -> Handler | None:
+    if op not in _HANDLERS and _OF_ANOTHER_DIALECT.match(op):
+        load_built_in_handlers(every_dialect=True)
     overloads = _HANDLERS.get(op, {})
     return next((overloads[type(item)] for item in inputs if type(item) in overloads), overloads.get(None))

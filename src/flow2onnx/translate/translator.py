@@ -16,6 +16,7 @@ from flow2onnx.ir.graph import Origin
 from flow2onnx.ir.liveness import drop_unused_outputs
 from flow2onnx.readers.reachability import called_functions
 from flow2onnx.readers.source import FunctionRef, Ref, SourceFunction, SourceModel, SourceNode
+from flow2onnx.readers.stablehlo import with_stablehlo
 from flow2onnx.translate.custom_ops import custom_op_handler
 from flow2onnx.translate.effects import Effects, is_write, resource_key, running_nodes, state_error
 from flow2onnx.translate.handler_call import call_handler
@@ -52,6 +53,7 @@ def translate(
     without a handler. `domains` gives the versions of such domains.
     """
     source = with_random_seeds(with_structured_control_flow(source))
+    source = with_stablehlo(source, handler_for)
     check_limits(source)
     changing: dict[str, SourceNode] = {}
     while True:

@@ -95,6 +95,19 @@ MESSAGES = {
     "SerializedTensor": "checkpoint_key:3:string",
     "TrackableObject": "attributes:2:*SerializedTensor",
     "TrackableObjectGraph": "nodes:1:*TrackableObject",
+    # Attributes of the Xla ops
+    "ConvolutionDimensionNumbers": """kernel_input_feature_dimension:3:int64
+        kernel_output_feature_dimension:4:int64 kernel_spatial_dimensions:6:*int64
+        input_batch_dimension:7:int64 input_feature_dimension:8:int64 output_batch_dimension:9:int64
+        output_feature_dimension:10:int64 input_spatial_dimensions:11:*int64
+        output_spatial_dimensions:12:*int64""",
+    "DotDimensionNumbers": """lhs_contracting_dimensions:1:*int64 rhs_contracting_dimensions:2:*int64
+        lhs_batch_dimensions:3:*int64 rhs_batch_dimensions:4:*int64""",
+    "GatherDimensionNumbers": """offset_dims:1:*int64 collapsed_slice_dims:2:*int64 start_index_map:3:*int64
+        index_vector_dim:4:int64 operand_batching_dims:5:*int64 start_indices_batching_dims:6:*int64""",
+    "ScatterDimensionNumbers": """update_window_dims:1:*int64 inserted_window_dims:2:*int64
+        scatter_dims_to_operand_dims:3:*int64 index_vector_dim:4:int64 input_batching_dims:5:*int64
+        scatter_indices_batching_dims:6:*int64""",
     # The index of a checkpoint
     "BundleHeaderProto": "num_shards:1:int32 endianness:2:int32",
     "Extent": "start:1:int64 length:2:|int64",

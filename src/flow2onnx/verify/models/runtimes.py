@@ -7,6 +7,7 @@ from flow2onnx.errors import Flow2OnnxError
 from flow2onnx.readers.frameworks import quiet
 from flow2onnx.readers.source import SourceModel
 from flow2onnx.verify.models import safety
+from flow2onnx.verify.models.jax_runtime import JAX
 from flow2onnx.verify.models.reference import Reference, Runtime
 from flow2onnx.verify.models.tensorflow_graph import exported_program, original_program
 from flow2onnx.verify.runners import Arrays, onnxruntime, tensorflow, tflite
@@ -69,6 +70,7 @@ RUNTIMES = {
     "keras": replace(TENSORFLOW, name="Keras"),
     "tflite": Runtime("TensorFlow Lite", _start_tflite, tflite.library, falls_back=True),
     "tfjs": Runtime("TensorFlow.js", _start_tfjs, falls_back=True),
+    "stablehlo": JAX,
     "onnx": Runtime("the original", _start_onnx, onnxruntime.library),
 }
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from flow2onnx.readers.source import SourceModel, SourceNode
+from flow2onnx.verify.models.module_safety import module_hazard
 from flow2onnx.verify.runners.child_process import RunError
 
 _REACHES = {
@@ -18,7 +19,7 @@ _REACHES = {
         r"|Summary(File|Db)?Writer|^Write.*Summary$|^ImportEvent$|^Skipgram$|^FixedUnigram|^(De|En)codeProto"
         r"|(TFRecord|TextLine|FixedLengthRecord|CSV|Sql|LMDB|Cache|Snapshot\w*|Load)Dataset|^Dataset(To|From)"
     ),
-    "runs code of its own": re.compile(r"^Xla(CallModule|CustomCall)"),
+    "runs code of its own": re.compile(r"^XlaCustomCall"),
 }
 _RANDOM = re.compile(
     r"^(Stateless|Stateful)?(Parameterized)?(Random(?!Get)|Truncated|Multinomial|Uniform(Int|Full|$)|StandardNormal"
@@ -40,6 +41,8 @@ def all_nodes(source: SourceModel) -> Iterator[SourceNode]:
 def refuse_unsafe(nodes: Iterable[SourceNode]) -> None:
     examples = {}
     for node in nodes:
+        if node.op.removeprefix("Flex") == "XlaCallModule" and (hazard := module_hazard(node)):
+            raise Unsafe(f"the source was not run, because its {node.op} op {node.name!r} {hazard}")
         prints_to_file = node.op == "PrintV2" and "://" in str(node.attrs.get("output_stream"))
         examples[node.op, prints_to_file] = node.name
     for (op, prints_to_file), name in examples.items():

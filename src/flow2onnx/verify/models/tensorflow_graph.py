@@ -147,10 +147,10 @@ def _runnable_part(
                     _copy_node(parsed, copy.node_def)
                 everything += copy.node_def
 
-    def streams(node: Message) -> dict[str, bytes]:
-        return {e.key: e.value.s for e in node.attr if e.key == "output_stream"}
+    def checked_attributes(node: Message) -> dict[str, bytes]:
+        return {e.key: e.value.s for e in node.attr if e.key in ("module", "output_stream")}
 
-    return kept, [SourceNode(node.name, node.op, attrs=streams(node)) for node in everything]
+    return kept, [SourceNode(node.name, node.op, attrs=checked_attributes(node)) for node in everything]
 
 
 def _copy_node(node: Message, nodes: Message) -> None:
