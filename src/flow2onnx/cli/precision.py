@@ -1,0 +1,52 @@
+"""The flags of a lower precision, and its rows in the summary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flow2onnx.options import DEFAULT_MIN_SNR
+
+if TYPE_CHECKING:
+    from argparse import ArgumentParser
+
+    from flow2onnx.precision.evidence import Evidence
+
+_MOST_LAYERS = 8
+
+
+def add_precision_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("a smaller file")
+    group.add_argument("--precision", metavar="NAME", help=f"{', '.join(DEFAULT_MIN_SNR)}")
+    defaults = ", ".join(f"{decibels:g} for {name}" for name, decibels in DEFAULT_MIN_SNR.items())
+    group.add_argument(
+        "--min-snr", type=float, metavar="DB", help=f"the least ratio of signal to error ({defaults})"
+    )
+    group.add_argument("--plot", type=Path, metavar="FILE", help="draw the error by layer, as .svg or .png")
+
+
+def precision_rows(
+    evidence: Evidence, size: int, show_size: Callable[[int], str], *, verbose: bool
+) -> dict[str, list[str]]:
+    """The texts under each label."""
+    kept = [f"{layer.name} ({layer.op}): {layer.kept}" for layer in evidence.kept_layers]
+    if not verbose and len(kept) > _MOST_LAYERS:
+        kept[_MOST_LAYERS:] = [f"and {len(kept) - _MOST_LAYERS} more"]
+    samples = f"against {evidence.reference}, on {_counted(evidence.samples, 'sample')}"
+    if evidence.samples_are_generated:
+        samples += " of generated inputs"
+    if evidence.calibration_samples:
+        samples += f" besides the {evidence.calibration_samples} that calibrated"
+    latencies = f"{evidence.latency_before:.3g} ms -> {evidence.latency_after:.3g} ms"
+    return {
+        "precision": [f"{evidence.precision} in {_counted(evidence.lowered_layers, 'layer')}"],
+        "in float32": kept,
+        "size": [f"{show_size(evidence.size_before)} -> {show_size(size)}"],
+        "latency": [f"{latencies} in onnxruntime, on one thread of this CPU"],
+        "error": [*map(str, evidence.outputs), samples],
+    }
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

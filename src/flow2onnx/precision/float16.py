@@ -1,0 +1,113 @@
+"""`--precision float16`: nodes compute in float16, with casts wherever they meet one that does not."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from flow2onnx.builder import Builder, op_kinds
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import FLOAT16, FLOAT32, Array
+from flow2onnx.optimizer.transposes.min_cut import SINK, SOURCE, UNCUTTABLE, Network
+from flow2onnx.precision.float16_limits import computed_from_sizes, magnitude, out_of_range
+from flow2onnx.precision.probe import Probe
+from flow2onnx.precision.scheme import Scheme, is_heavy, watch_name
+from flow2onnx.rewrite import Rules
+from flow2onnx.verify.runners import Arrays
+
+# These read any type, or give any, so they need no cast of their own.
+_INDIFFERENT = ("Cast", "Shape")
+_NEVER = op_kinds.QUANTIZERS | op_kinds.RANDOM | {*_INDIFFERENT, "Size"}
+# Of these only the data changes its type. The rest are coordinates.
+_DATA_ONLY = ("GridSample", "Resize")
+
+
+class Float16(Scheme):
+    def __init__(self, b: Builder, feeds: Iterable[Arrays]) -> None:
+        super().__init__(b)
+        graph = b.model.graph
+        self._halves: dict[Callable[[], Array], Array] = {}
+        sizes = computed_from_sizes(graph)
+        able = [node for node in graph.walk() if node not in sizes and _changing_inputs(b, node)]
+        unfit = out_of_range(graph, self._measure(feeds))
+        self.out_of_range = {node: unfit[node] for node in able if node in unfit}
+        fit = [node for node in able if node not in unfit]
+        self._anchors = set(filter(is_heavy, fit)) if any(map(is_heavy, able)) else set(fit)
+        self.layers = self.worth_lowering(fit)
+
+    def _measure(self, feeds: Iterable[Arrays]) -> dict[Value, float]:
+        graph = self.original.model.graph
+        values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
+        values = [value for value in values if value.dtype == FLOAT32 and value.consumers]
+        values = [value for value in values if not value.type_proto]
+        probe, largest = Probe(self.variant((), values)), dict.fromkeys(values, 0.0)
+        for feed in feeds:
+            arrays = probe.run(feed)
+            for index, value in enumerate(values):
+                largest[value] = max(largest[value], magnitude(arrays[watch_name(index)]))
+        return largest
+
+    def worth_lowering(self, layers: Collection[Node]) -> list[Node]:
+        """The heavy layers, and of the others those that give the fewest casts: a minimum cut.
+
+        The sink's side computes in float16. Where both types need as many casts, float32 wins.
+        """
+        network = Network()
+        vertices = {node: SINK if node in self._anchors else network.vertex() for node in layers}
+        for value in dict.fromkeys(v for node in layers for v in (*node.operands, *node.outputs)):
+            if value.dtype != FLOAT32 or value.is_const:
+                continue
+            ends = [node for node in (value.node, *value.consumers) if not _is_indifferent(node)]
+            entry, exit = network.vertex(), network.vertex()
+            network.edge(entry, exit, 1)  # cut if the value's ends do not all have one type
+            for end in ends:
+                vertex = vertices.get(end, SOURCE) if end else SOURCE
+                network.edge(vertex, entry, UNCUTTABLE)
+                network.edge(exit, vertex, UNCUTTABLE)
+        halves = network.sink_side()
+        return [node for node in layers if vertices[node] in halves]
+
+    def rewrite(self, b: Builder, node: Node, layer: Node) -> Sequence[Value]:
+        inputs = list(node.inputs)
+        for index in _changing_inputs(b, node):
+            inputs[index] = self._half(b, node[index])
+        results = b.ops(node.op, len(node.outputs), *inputs, **node.attrs)
+        return [b.cast(result, old.dtype) for result, old in zip(results, node.outputs)]
+
+    def _half(self, b: Builder, value: Value) -> Value:
+        if value.load:
+            if value.load not in self._halves:
+                self._halves[value.load] = b.const(value.array(), FLOAT16).array()
+            return b.const(self._halves[value.load], name=value.name)
+        cast = value.made_by("Cast")
+        return b.cast(cast[0] if cast and cast[0].dtype.kind in "biuf" else value, FLOAT16)
+
+    def tidy(self, b: Builder) -> None:
+        _drop_needless_casts(b)
+
+
+def _is_indifferent(node: Node | None) -> bool:
+    return node is not None and node.is_known and node.op in _INDIFFERENT
+
+
+def _changing_inputs(b: Builder, node: Node) -> list[int]:
+    """The inputs that become float16. None if the node has no float16 form that the target runs."""
+    schema = None if node.domain or node.subgraphs or node.op in _NEVER else b.schema(node.op)
+    if schema is None or any(value.type_proto for value in (*node.operands, *node.outputs)):
+        return []
+    floats = [index for index, value in enumerate(node.inputs) if value and value.dtype == FLOAT32]
+    floats = floats[:1] if node.op in _DATA_ONLY else floats
+    variables = {schema.input_type(index) for index in floats}
+    results = {schema.output_type(i) for i, value in enumerate(node.outputs) if value.dtype == FLOAT32}
+    is_allowed = all("float16" in schema.allowed[variable] for variable in variables)
+    is_run = b.supports(node.op, FLOAT16 if 0 in floats else None)
+    return floats if is_allowed and is_run and results <= variables else []
+
+
+_drop_needless_casts = Rules()
+
+
+@_drop_needless_casts.rule(*_INDIFFERENT)
+def _read_the_half(b: Builder, node: Node) -> Value | None:
+    """Shape or Cast of Cast(x: float16, float32)  ->  the same of x"""
+    cast = node[0].made_by("Cast")
+    if cast is None or (cast[0].dtype, cast.output.dtype) != (FLOAT16, FLOAT32):
+        return None
+    return b.op(node.op, cast[0], **node.attrs)

@@ -1,0 +1,43 @@
+"""Running a variant of the model in this process, at little cost: its weights are fed, not copied."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from flow2onnx.builder import Builder
+from flow2onnx.ir.names import Names
+from flow2onnx.onnx_file.encoder import encode
+from flow2onnx.precision.real_rounding import round_after_every_node
+from flow2onnx.targets import ONNXRUNTIME, lower
+from flow2onnx.verify.runners import Arrays
+from flow2onnx.verify.runners.child_process import as_run_error
+from flow2onnx.verify.runners.onnxruntime import Runner
+
+
+class Probe:
+    """Uses `b` up. Each node runs as it stands, so QuantizeLinear rounds and the arithmetic is float."""
+
+    def __init__(self, b: Builder) -> None:
+        lower(b, ONNXRUNTIME)
+        round_after_every_node(b)
+        model, names = b.model, Names(b.model).values
+        self.skeleton = bytes(encode(model, "inputs"))
+        with as_run_errors():
+            self._runner = Runner(self.skeleton, False)
+        constants = {names[value]: value for value in model.graph.constants()}
+        constants |= {value.name: default for value, default in model.input_defaults.items()}
+        wanted = [port.name for port in self._runner.interface().inputs]
+        self.weights = {name: constants[name].array() for name in wanted if name in constants}
+
+    def run(self, feed: Arrays) -> Arrays:
+        with as_run_errors():
+            return self._runner.run(self.weights | feed)
+
+
+@contextmanager
+def as_run_errors() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # onnxruntime's errors share no other base
+        raise as_run_error(error) from error

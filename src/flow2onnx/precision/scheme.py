@@ -1,0 +1,77 @@
+"""What the precisions have in common: layers, each of which is lowered or kept on its own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+
+from flow2onnx.builder import Builder
+from flow2onnx.builder.clone import Clone
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import FLOAT16, FLOAT32
+from flow2onnx.rewrite import ANY_OP, Rules
+
+PRODUCTS = frozenset("Attention Conv ConvTranspose Einsum Gemm GRU LSTM MatMul RNN".split())
+
+
+class Scheme(ABC):
+    """One precision, for one model. The model stays as it is: each variant is made from a copy."""
+
+    def __init__(self, b: Builder) -> None:
+        self.original = b
+        self.layers: list[Node] = []  # those that may be lowered, in the order in which they run
+        self.out_of_range: dict[Node, str] = {}  # those that must not, and why
+
+    @abstractmethod
+    def rewrite(self, b: Builder, node: Node, layer: Node) -> Sequence[Value]:
+        """The outputs of `node`, which is the copy of `layer`, computed in the lower precision."""
+
+    def tidy(self, b: Builder) -> None:  # noqa: B027
+        """Fit the lowered layers to their neighbours."""
+
+    def main_node(self, layer: Node) -> Node:
+        """The node that the layer is known by, where it has several."""
+        return layer
+
+    def worth_lowering(self, layers: Collection[Node]) -> Collection[Node]:
+        """Those of `layers` that gain something, if all others are kept."""
+        return layers
+
+    def variant(self, layers: Collection[Node], watched: Sequence[Value] = ()) -> Builder:
+        """A copy of the model with just these layers lowered. `watched` become further outputs."""
+        clone = watching(self.original, watched)
+        chosen = {clone.nodes[layer]: layer for layer in layers}
+        rules = Rules()
+
+        @rules.rule(ANY_OP)
+        def lower_layer(b: Builder, node: Node) -> Sequence[Value] | None:
+            return self.rewrite(b, node, chosen[node]) if node in chosen else None
+
+        if chosen:
+            rules(clone.builder)
+            self.tidy(clone.builder)
+        return clone.builder
+
+
+def watching(b: Builder, values: Sequence[Value]) -> Clone:
+    """A copy of the model that has these values as further outputs."""
+    clone = Clone(b)
+    for index, value in enumerate(values):
+        clone.builder.output(clone.values[value], watch_name(index))
+    return clone
+
+
+def watch_name(index: int) -> str:
+    return f"flow2onnx watches {index}"
+
+
+def stored(value: Value | None) -> Value | None:
+    """The constant behind a float32 tensor, which the source may have stored in float16."""
+    if value is None or value.dtype != FLOAT32:
+        return None
+    if (cast := value.made_by("Cast")) and cast[0].dtype == FLOAT16:
+        value = cast[0]
+    return value if value.is_const else None
+
+
+def is_heavy(node: Node) -> bool:
+    """Whether lowering the node saves space or arithmetic by itself."""
+    return node.op in PRODUCTS or any(map(Builder.is_weight, filter(None, map(stored, node.inputs))))

@@ -1,0 +1,111 @@
+"""`--precision int8-weights`: weights are stored in 8 bits, with a scale per channel, and used as floats."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flow2onnx.builder import Builder, op_kinds
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import FLOAT32, Array
+from flow2onnx.precision.scheme import PRODUCTS, Scheme, stored
+from flow2onnx.targets import Target
+
+LARGEST_STEP = 127
+_READERS = PRODUCTS | op_kinds.RESHAPES | {"Gather", "Transpose"}
+
+
+class Quantized(NamedTuple):
+    """A weight is `steps` times the `scale` of its place along `axis`."""
+
+    steps: Array
+    scale: Array
+    axis: int
+
+    @property
+    def broadcast_scale(self) -> Array:
+        return self.scale.reshape(-1, *[1] * (self.steps.ndim - self.axis - 1))
+
+
+def by_channel(weight: Array, axis: int) -> Array:
+    """A row for each place along `axis`."""
+    return np.moveaxis(weight, axis, 0).reshape(weight.shape[axis], -1)
+
+
+def quantize(weight: Array, axis: int, least_limit: Array | float = 0) -> Quantized:
+    """Symmetric. Each channel's range reaches its largest weight, or `least_limit` if that is more."""
+    rows = by_channel(weight, axis)
+    limit = np.maximum(np.maximum(rows.max(axis=1), -rows.min(axis=1)), least_limit).astype(FLOAT32)
+    scale = limit / LARGEST_STEP
+    scale[scale < np.finfo(FLOAT32).smallest_normal] = 1
+    steps = weight / Quantized(weight, scale, axis).broadcast_scale
+    return Quantized(np.rint(steps, out=steps).astype(np.int8), scale, axis)
+
+
+def channel_axis(node: Node, index: int) -> int:
+    """The axis of a weight along which the node's results lie side by side."""
+    rank = node[index].rank
+    if node.op == "Gemm":
+        return index ^ int(node.attrs.get("transB" if index else "transA", 0))
+    if node.op == "MatMul":
+        return rank - 1 if index else rank - 2
+    if node.op == "Gather":
+        return int(node.attrs["axis"])
+    if node.op == "Einsum":
+        return rank - 1
+    return 1 if node.op in ("ConvTranspose", "GRU", "LSTM", "RNN") else 0
+
+
+def is_quantizable(value: Value | None) -> bool:
+    """Whether this is a matrix or a kernel of finite weights."""
+    constant = stored(value)
+    if constant is None or constant.rank < 2 or 0 in constant.shape:
+        return False
+    return bool(np.isfinite([constant.array().min(), constant.array().max()]).all())
+
+
+def weight_inputs(node: Node) -> list[int]:
+    """The inputs that are worth storing in 8 bits. Biases and initial states are not."""
+    if node.domain or node.op not in _READERS:
+        return []
+    inputs = node.inputs[: 3 if node.op in ("GRU", "LSTM", "RNN") else 2]
+    return [
+        index
+        for index, value in enumerate(inputs)
+        if (constant := stored(value)) and Builder.is_weight(constant) and is_quantizable(value)
+        if _has_long_channels(constant, channel_axis(node, index))
+    ]
+
+
+def _has_long_channels(weight: Value, axis: int) -> bool:
+    """A scale takes four bytes, so a channel of one weight would grow."""
+    return any(dim != 1 for other, dim in enumerate(weight.shape) if other != axis)
+
+
+class Int8Weights(Scheme):
+    def __init__(self, b: Builder, target: Target) -> None:
+        super().__init__(b)
+        self.is_symmetric = target.symmetric_int8
+        self.layers = [node for node in b.model.graph.walk() if weight_inputs(node)]
+        self._stored: dict[tuple[Callable[[], Array] | None, int], Quantized] = {}
+
+    def rewrite(self, b: Builder, node: Node, layer: Node) -> Sequence[Value]:
+        inputs = list(node.inputs)
+        for index in weight_inputs(layer):
+            constant, axis = stored(layer[index]), channel_axis(layer, index)
+            assert constant is not None
+            if (key := (constant.load, axis)) not in self._stored:
+                self._stored[key] = quantize(constant.array(), axis)
+            weight = self._stored[key]
+            steps = b.const(weight.steps, name=constant.name)
+            if self.is_symmetric:  # such a target takes 8-bit constants only through this op
+                b.require(13, "int8 with a scale per channel")
+                inputs[index] = b.op("DequantizeLinear", steps, weight.scale, axis=axis)
+            elif node.op == "Gather":  # pick the rows first, so that the table stays small in memory too
+                rows = b.cast(b.gather(steps, node[1], axis), FLOAT32)
+                return [rows * b.gather(weight.broadcast_scale, node[1])]
+            else:
+                # Runtimes fold this as they load. They would run a DequantizeLinear on every call,
+                # or fuse it into a kernel that rounds the activations too.
+                inputs[index] = b.cast(steps, FLOAT32) * weight.broadcast_scale
+        return b.ops(node.op, len(node.outputs), *inputs, **node.attrs)

@@ -1,0 +1,99 @@
+"""Small ONNX models, taken through `optimize --precision` as a user would."""
+
+import json
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from flow2onnx.cli.optimize import COMMAND
+from graphs import built, checked_session, finished, op_counts, weights
+
+
+class Run(NamedTuple):
+    code: int
+    text: str  # all that was printed
+    report: dict
+
+    @property
+    def evidence(self):
+        return self.report["precision"]
+
+    @property
+    def kept(self):
+        return [layer["name"] for layer in self.evidence["kept_layers"]]
+
+    @property
+    def ops(self):
+        return op_counts(Path("out.onnx").read_bytes())
+
+
+def save(build, *shapes, opset=18, dtype=np.float32):
+    Path("model.onnx").write_bytes(finished(built(build, *shapes, opset=opset, dtype=dtype)))
+
+
+def lower(precision, *flags, **samples):
+    """model.onnx becomes out.onnx."""
+    words = ["model.onnx", "-o", "out.onnx", "--report", "report.json", "-v", *flags]
+    words += ["--precision", precision] if precision else []
+    if samples:
+        np.savez("samples.npz", **samples)
+        words += ["--sample-inputs", "samples.npz"]
+    with redirect_stdout(StringIO()) as text, redirect_stderr(text):
+        code = COMMAND.run(list(map(str, words)))
+    print(text.getvalue())  # for a test that fails
+    report = Path("report.json")
+    return Run(code, text.getvalue(), json.loads(report.read_text()) if report.exists() else {})
+
+
+def decibels(*arrays, model="out.onnx"):
+    """Of the first output against model.onnx, worked out with none of the product's code."""
+    feed = {f"x{i}": array for i, array in enumerate(arrays)}
+    expected, actual = (
+        checked_session(Path(p).read_bytes()).run(None, feed)[0] for p in ("model.onnx", model)
+    )
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    return 20 * np.log10(
+        np.linalg.norm(expected - expected.mean()) / (np.linalg.norm(actual - expected) + 1e-30)
+    )
+
+
+def initializers(path="out.onnx"):
+    return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer}
+
+
+def noise(*shape, seed=1):
+    return weights(*shape, seed=seed)
+
+
+def named(b, name):
+    """The nodes that follow get this name."""
+    b.origin = b.origin._replace(name=name)
+    return b
+
+
+def dense(b, x, width, name, matrix=None):
+    matrix = weights(x.shape[-1], width, seed=len(name)) / x.shape[-1] ** 0.5 if matrix is None else matrix
+    return named(b, name).op("Gemm", x, matrix, weights(width) / 10)
+
+
+def mlp(b, x):
+    return dense(b, b.op("Relu", dense(b, b.op("Relu", dense(b, x, 64, "a")), 64, "bb")), 10, "ccc")
+
+
+def convolution(b, x, filters, name, **attrs):
+    kernel = weights(filters, x.shape[1] // attrs.get("group", 1), 3, 3, seed=len(name))
+    return named(b, name).op(
+        "Conv", x, kernel / kernel[0].size ** 0.5, weights(filters) / 10, pads=[1] * 4, **attrs
+    )
+
+
+def cnn(b, x):
+    """A stem, a pool, a residual block with a depthwise layer, and a classifier."""
+    x = b.op("MaxPool", b.op("Relu", convolution(b, x, 16, "stem")), kernel_shape=[2, 2], strides=[2, 2])
+    inner = b.op("Clip", convolution(b, x, 16, "depthwise", group=16), 0.0, 6.0)
+    x = b.op("Relu", named(b, "sum").op("Add", x, convolution(b, inner, 16, "project")))
+    return dense(b, b.op("Flatten", x), 10, "logits")
