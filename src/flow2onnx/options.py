@@ -5,11 +5,13 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Protocol
 
 from flow2onnx.errors import UsageError
 
 OPSETS = range(11, 27)
 DEFAULT_OPSET = 18
+DEFAULT_MIN_SNR = {"float16": 35.0, "int8": 15.0, "int8-weights": 15.0}  # in dB, for each precision
 RANK_LIMITS = {"ethos-n": 4, "nnapi": 4, "coreml": 5}
 _TF2ONNX_TARGETS = ("rs4", "rs5", "rs6", "caffe2", "tensorrt", "nhwc")
 
@@ -43,6 +45,16 @@ class Renaming:
 
 
 @dataclass(frozen=True)
+class Precision:
+    """A lower precision, and its error budget."""
+
+    name: str
+    budget: float  # the least ratio of signal to error, in dB
+    sample_inputs: Path | Mapping[str, Any] | None
+    is_plotted: bool
+
+
+@dataclass(frozen=True)
 class Options:
     """How a model becomes a file."""
 
@@ -60,6 +72,8 @@ class Options:
     external_data: bool = False  # even below 2 GB
     advise: bool = False  # say which channels-first flag would remove transposes
     explain: bool = False  # say why each transpose stays
+    precision: Precision | None = None
+    plot: Path | None = None  # of the error by layer
 
     def __post_init__(self) -> None:
         if self.opset not in OPSETS:
@@ -79,6 +93,44 @@ class Options:
             for target in self.targets
             if target in _TF2ONNX_TARGETS
         ]
+
+
+class Progress(Protocol):
+    """Is told of each stage as it begins, and in a long one of the share that is done."""
+
+    def __call__(self, stage: str, share: float | None = None, /) -> object: ...
+
+
+def no_progress(stage: str, share: float | None = None, /) -> None:
+    pass
+
+
+def precision_of(
+    name: str | None, min_snr: float | None, samples: Path | Mapping[str, Any] | None, plot: Path | None
+) -> Precision | None:
+    if name is None:
+        if min_snr is not None:
+            raise UsageError("--min-snr needs --precision; in float32, --rtol and --atol set the tolerance")
+        return None
+    if name not in DEFAULT_MIN_SNR:
+        raise UsageError(f"there is no precision {name!r}: choose from {', '.join(DEFAULT_MIN_SNR)}")
+    if min_snr is not None and not math.isfinite(min_snr):
+        raise UsageError(f"--min-snr {min_snr} is no ratio: give a number of dB, such as 20")
+    if name == "int8" and samples is None:
+        raise UsageError("--precision int8 needs --sample-inputs to calibrate on; int8-weights needs none")
+    return Precision(name, DEFAULT_MIN_SNR[name] if min_snr is None else min_snr, samples, plot is not None)
+
+
+def plot_path(given: str | os.PathLike[str] | None) -> Path | None:
+    if given is None:
+        return None
+    from importlib.util import find_spec
+
+    if Path(given).suffix.lower() not in (".svg", ".png"):
+        raise UsageError(f"--plot draws as .svg or .png, and {given} is neither: name such a file")
+    if find_spec("matplotlib") is None:
+        raise UsageError("--plot needs matplotlib: run `pip install 'flow2onnx[plot]'`")
+    return Path(given)
 
 
 def tolerance(value: float | str | None) -> float | None:

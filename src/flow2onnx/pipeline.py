@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from flow2onnx.io_names import apply_names, plan_names
 from flow2onnx.optimizer import optimize, passes_for
 from flow2onnx.optimizer.boundaries import make_channels_first
 from flow2onnx.optimizer.transposes.report import explain_transposes, nchw_advice
-from flow2onnx.options import Options
+from flow2onnx.options import Options, Progress, no_progress
 from flow2onnx.readers.source import SourceModel
 from flow2onnx.report import Layout, Report, describe
 from flow2onnx.targets import Target, lower, target_for
@@ -27,11 +27,13 @@ if TYPE_CHECKING:
     from flow2onnx.onnx_file.importer import Imported
     from flow2onnx.verify import Settings
 
-Progress = Callable[[str], object]  # told of each stage as it begins
-
 
 def convert(
-    source: SourceModel, output: Path, options: Options, settings: Settings | None, progress: Progress = str
+    source: SourceModel,
+    output: Path,
+    options: Options,
+    settings: Settings | None,
+    progress: Progress = no_progress,
 ) -> Report:
     inputs, outputs = plan_names(source, options.renaming)
     nchw = inputs.in_source(options.inputs_as_nchw), outputs.in_source(options.outputs_as_nchw)
@@ -46,9 +48,12 @@ def convert(
         domains=options.domains,
     )
     with staging(output, source.provenance.files) as stage, ExitStack() as stack:
-        if settings:
+        if settings or options.precision:
             from flow2onnx.verify import Boundary, Check, Recipe
 
+            boundary = Boundary(inputs.new, outputs.new, *nchw)
+            recipe = Recipe(translation, passes_for(target.max_rank, options.optimize))
+        if settings and not options.precision:
             check = stack.enter_context(Check(source, settings))  # the reference loads while we work
         progress("translating")
         b = translation()
@@ -56,19 +61,27 @@ def convert(
         layout = _optimize(b, nchw, options, target)
         apply_names(b.model, inputs, outputs)
         b.model.name = options.graph_name or b.model.name
+        verdict = evidence = None
+        if options.precision:
+            from flow2onnx.precision.stage import Original, lower_precision
+
+            original = Original(source, boundary, recipe, settings)
+            b, verdict, evidence = lower_precision(b, target, options.precision, original, progress)
         lower(b, target)
         require_ranks(b, source.output_shapes, inputs.new | outputs.new)
         progress("writing")
         loads = check_loads(b.model)
         draft = write_draft(b.model, stage, external_data=options.external_data)
-        verdict = None
-        if settings:
+        if settings and not options.precision:
             progress("verifying")
-            recipe = Recipe(translation, passes_for(target.max_rank, options.optimize))
-            verdict = check.run(draft.path, Boundary(inputs.new, outputs.new, *nchw), recipe)
+            verdict = check.run(draft.path, boundary, recipe)
+        if options.plot:
+            from flow2onnx.precision.plot import write_plot
+
+            b.model.notes += write_plot(options.plot, evidence, verdict, [*stage.inputs, output])
         result = describe(b.model, draft.publish(), draft.size, loads, layout)
     notes = [*options.notes, *b.model.notes]
-    return Report(source.provenance.files, source.provenance.format, verdict, notes, result)
+    return Report(source.provenance.files, source.provenance.format, verdict, notes, result, None, evidence)
 
 
 def optimize_onnx(
@@ -77,27 +90,40 @@ def optimize_onnx(
     output: Path,
     options: Options,
     settings: Settings | None,
-    progress: Progress = str,
+    progress: Progress = no_progress,
 ) -> Report:
     target = target_for(options)
     b, nchw = imported.builder, (options.inputs_as_nchw, options.outputs_as_nchw)
     with staging(output, imported.files) as stage:
         progress("optimizing")
         layout = _optimize(b, nchw, options, target)
+        verdict = evidence = None
+        if settings or options.precision:
+            from flow2onnx.onnx_file.importer import import_model
+            from flow2onnx.verify import Boundary, Recipe, compare_onnx
+
+            boundary = Boundary({}, {}, *nchw)
+            recipe = Recipe(lambda: import_model(original, target).builder, passes_for(target.max_rank))
+        if options.precision:
+            from flow2onnx.precision.stage import Original, lower_precision
+
+            source = Original(original, boundary, recipe, settings)
+            b, verdict, evidence = lower_precision(b, target, options.precision, source, progress)
         lower(b, target)
         progress("writing")
         loads = check_loads(b.model, original)
         draft = write_draft(b.model, stage, external_data=options.external_data or len(imported.files) > 1)
-        verdict = None
-        if settings:
-            from flow2onnx.onnx_file.importer import import_model
-            from flow2onnx.verify import Boundary, Recipe, compare_onnx
-
+        if settings and not options.precision:
             progress("verifying")
-            recipe = Recipe(lambda: import_model(original, target).builder, passes_for(target.max_rank))
-            verdict = compare_onnx(original, draft.path, settings, Boundary({}, {}, *nchw), recipe)
+            verdict = compare_onnx(original, draft.path, settings, boundary, recipe)
+        if options.plot:
+            from flow2onnx.precision.plot import write_plot
+
+            b.model.notes += write_plot(options.plot, evidence, verdict, [*stage.inputs, output])
         result = describe(b.model, draft.publish(), draft.size, loads, layout)
-    return Report(imported.files, "onnx", verdict, [*options.notes, *b.model.notes], result, imported.ops)
+    return Report(
+        imported.files, "onnx", verdict, [*options.notes, *b.model.notes], result, imported.ops, evidence
+    )
 
 
 def _optimize(

@@ -15,6 +15,7 @@ from flow2onnx.onnx_file.encoder import SPARSE_INITIALIZER
 from flow2onnx.rewrite.rules import explain_declined
 
 if TYPE_CHECKING:
+    from flow2onnx.precision.evidence import Evidence
     from flow2onnx.verify import Verdict
 
 
@@ -56,6 +57,7 @@ class Report:
     notes: Sequence[str] = ()
     result: Result | None = None  # None if a file was only checked
     ops_before: Mapping[str, int] | None = None  # of an ONNX model that was optimized
+    precision: Evidence | None = None  # of a model whose precision was lowered
 
 
 def describe(model: Model, files: Sequence[Path], size: int, loads: bool, layout: Layout) -> Result:

@@ -10,7 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack
 
 from flow2onnx.errors import UsageError, VerificationError, printable
-from flow2onnx.options import DEFAULT_OPSET, Options, Renaming, Source, output_in, tolerance
+from flow2onnx.options import (
+    DEFAULT_OPSET,
+    Options,
+    Renaming,
+    Source,
+    output_in,
+    plot_path,
+    precision_of,
+    tolerance,
+)
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -41,6 +50,9 @@ class OurKeywords(TypedDict, total=False):
     rtol: float | None
     atol: float | None
     max_rank: int | None
+    precision: str | None
+    min_snr: float | None
+    plot: FilePath | None
 
 
 class OptimizerKeywords(OurKeywords, total=False):
@@ -95,6 +107,7 @@ def options_of(keywords: Mapping[str, Any], allowed: type) -> Options:
     if unknown := [key for key in keywords if key not in allowed.__annotations__]:
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
     get = keywords.get
+    plot = plot_path(get("plot"))
     return Options(
         opset=DEFAULT_OPSET if get("opset") is None else int(keywords["opset"]),
         inputs_as_nchw=as_list(get("inputs_as_nchw")) or (),
@@ -106,7 +119,13 @@ def options_of(keywords: Mapping[str, Any], allowed: type) -> Options:
         max_rank=get("max_rank"),
         targets=as_list(get("target")) or (),
         external_data=bool(get("large_model")),
+        precision=precision_of(get("precision"), get("min_snr"), _samples(get("sample_inputs")), plot),
+        plot=plot,
     )
+
+
+def _samples(given: FilePath | Mapping[str, Any] | None) -> Path | Mapping[str, Any] | None:
+    return Path(given) if isinstance(given, str | os.PathLike) else given
 
 
 def settings_of(keywords: OurKeywords) -> Settings | None:
@@ -116,8 +135,7 @@ def settings_of(keywords: OurKeywords) -> Settings | None:
         return None
     from flow2onnx.verify import Settings
 
-    samples = keywords.get("sample_inputs")
-    samples = Path(samples) if isinstance(samples, str | os.PathLike) else samples
+    samples = _samples(keywords.get("sample_inputs"))
     return Settings(samples, tolerance(keywords.get("rtol")), tolerance(keywords.get("atol")))
 
 
@@ -139,6 +157,8 @@ def outcome(report: Report, keywords: OptimizerKeywords) -> Converted:
     log = logging.getLogger("flow2onnx")
     for note in report.notes:
         log.warning("%s", printable(note))
+    for output in report.precision.outputs if report.precision else ():
+        log.info("%s", printable(str(output)))
     if verdict := report.verdict:
         cause = f"; {verdict.cause.description}" if verdict.cause else ""
         message = printable(f"{verdict.status}: {verdict.reason}{cause}")

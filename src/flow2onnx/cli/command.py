@@ -22,7 +22,7 @@ from flow2onnx.cli.summary import REPORT_START, report_json, summary_lines, verd
 from flow2onnx.errors import Flow2OnnxError, InternalError, UsageError
 
 if TYPE_CHECKING:
-    from flow2onnx.pipeline import Progress
+    from flow2onnx.options import Progress
     from flow2onnx.report import Report
 
 
@@ -81,7 +81,7 @@ def check_output_paths(args: Namespace, files_read: Sequence[Path]) -> None:
     paths = {key: value for key, value in vars(args).items() if isinstance(value, Path)}
     code = [Path(file) for key in ("plugin", "load_op_libraries") for file in getattr(args, key, ())]
     used = [*files_read, *filter(Path.is_file, code), data_path(args.output)]
-    for key in paths.keys() & {"output", "output_frozen_graph", "report"}:
+    for key in paths.keys() & {"output", "output_frozen_graph", "plot", "report"}:
         check_place(paths[key], used + [path for other, path in paths.items() if other != key])
 
 

@@ -14,7 +14,7 @@ from flow2onnx.options import DEFAULT_OPSET, OPSETS, Options, output_in
 from flow2onnx.version import __version__
 
 if TYPE_CHECKING:
-    from flow2onnx.pipeline import Progress
+    from flow2onnx.options import Progress
     from flow2onnx.report import Report
 
 _NAMELESS_FILES = ("saved_model.pb", "saved_model.pbtxt", "model.json")

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from flow2onnx.cli.precision import add_precision_flags
 from flow2onnx.errors import UsageError
-from flow2onnx.options import RANK_LIMITS, Options, Renaming, Source, tolerance
+from flow2onnx.options import RANK_LIMITS, Options, Renaming, Source, plot_path, precision_of, tolerance
 
 if TYPE_CHECKING:
     from flow2onnx.verify import Settings
@@ -121,6 +122,7 @@ def add_result_flags(parser: Parser, default_output: str) -> argparse._ActionsCo
     group.add_argument(
         "--large-model", action="store_true", help="keep the weights in a file of their own, even below 2 GB"
     )
+    add_precision_flags(parser)
     return group
 
 
@@ -134,6 +136,8 @@ def options_of(args: argparse.Namespace) -> Options:
         external_data=args.large_model,
         advise=True,
         explain=bool(args.verbose),
+        precision=precision_of(args.precision, args.min_snr, args.sample_inputs, args.plot),
+        plot=plot_path(args.plot),
     )
 
 
@@ -184,6 +188,8 @@ def settings_of(args: argparse.Namespace, source: Source | None = None) -> Setti
 def idle_flags(args: argparse.Namespace, format: str) -> list[str]:
     """A note for each flag that only verification would use, if that is off."""
     keys = ["sample_inputs", "rtol", "atol", *([] if format == "keras" else ["load_op_libraries"])]
+    if getattr(args, "precision", None):  # which is measured on the samples in any case
+        keys.remove("sample_inputs")
     return [
         f"--{key.replace('_', '-')} has no effect with --no-verify"
         for key in keys

@@ -11,7 +11,7 @@ from flow2onnx.cli.command import Command, check_output_paths
 from flow2onnx.options import output_in
 
 if TYPE_CHECKING:
-    from flow2onnx.pipeline import Progress
+    from flow2onnx.options import Progress
     from flow2onnx.report import Report
 
 

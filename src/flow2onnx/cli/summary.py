@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from flow2onnx.cli.precision import precision_rows
 from flow2onnx.cli.terminal import Line
 
 if TYPE_CHECKING:
@@ -33,6 +34,9 @@ def summary_lines(report: Report, seconds: float, *, verbose: bool) -> Iterator[
         yield from _rows("transposes", [left, *result.layout.explanations, *result.layout.advice])
         if verbose and result.declined:
             yield from _rows("declined", result.declined)
+        if report.precision:
+            for label, texts in precision_rows(report.precision, result.size, _size, verbose=verbose).items():
+                yield from _rows(label, texts)
     for note in report.notes:
         yield Line("note: ", note, "cyan")
 
@@ -67,6 +71,7 @@ def report_json(exit_code: int, seconds: float, report: Report | None, error: st
             "transposes": report.result.ops.get("Transpose", 0),
         }
         content |= {"notes": report.notes, "verification": _verification(report)}
+        content["precision"] = report.precision and asdict(report.precision)
     return json.dumps(content, indent=2, default=str).encode() + b"\n"
 
 

@@ -1,11 +1,12 @@
 """All that reaches the terminal passes through here, so that text from a model stays text."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TextIO
 
 from flow2onnx.errors import printable
+from flow2onnx.options import Progress, no_progress
 
 
 class Line(NamedTuple):
@@ -36,14 +37,12 @@ def show_error(message: str) -> None:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], object]]:
+def progress() -> Iterator[Progress]:
     """Gives a function to tell each stage to. A terminal shows the stage and the time, until the end."""
     if not sys.stdout.isatty():
-        yield str
+        yield no_progress
         return
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+    from flow2onnx.cli.progress_bar import progress_bar
 
-    columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
-    with Progress(*columns, transient=True, redirect_stdout=False, redirect_stderr=False) as display:
-        task = display.add_task("reading", total=None)
-        yield lambda stage: display.update(task, description=stage, refresh=True)
+    with progress_bar() as show_stage:
+        yield show_stage

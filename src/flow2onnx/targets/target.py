@@ -19,6 +19,8 @@ class Target:
     # author saw and accepted those kernels' results.
     workarounds: Rules = field(default_factory=Rules)
     max_rank: int | None = None
+    symmetric_int8: bool = False  # whether it quantizes only to int8 with a zero point of 0
+    runners: tuple[str, ...] = ()  # the modules that run a file in it
     runner: str | None = None  # the module that runs a file in it
     evaluate: Evaluator | None = None
 

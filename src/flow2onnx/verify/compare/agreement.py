@@ -8,6 +8,7 @@ import numpy as np
 from flow2onnx.verify.runners import Array
 
 _MOST_DECIBELS = 200.0  # stands for no error at all, since JSON has no infinity
+_MASK = 1e8  # a value of this size stands for infinity, and would drown every error
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Agreement:
 
     def add(self, actual: Array, expected: Array) -> None:
         """The arrays have one shape."""
-        is_finite = np.isfinite(expected)
+        is_finite = np.abs(expected, dtype=np.float64) < _MASK
         wanted = expected[is_finite].astype(np.float64)
         if not wanted.size:
             return
@@ -42,9 +43,10 @@ class Agreement:
         """The ratio of the signal's variance to the mean squared error."""
         if not self._error:
             return _MOST_DECIBELS
-        if not (self._signal and math.isfinite(self._error)):
+        signal = self._signal or self._count * self._mean**2  # a single number has no variance
+        if not (signal and math.isfinite(self._error)):
             return -_MOST_DECIBELS
-        return 10 * math.log10(self._signal / self._error)
+        return 10 * math.log10(signal / self._error)
 
     @property
     def top1(self) -> float | None:
