@@ -15,6 +15,11 @@ def drop_unused_outputs(graph: Graph) -> None:
     remove_dead_nodes(graph)
 
 
+def needed_values(graph: Graph, roots: Iterable[Value]) -> set[Value]:
+    """All that these values of `graph` depend on."""
+    return _needed(roots, [node for node in graph.walk() if _is_control_flow(node)], graph.parent)
+
+
 def drop_unused_outputs_of(node: Node) -> None:
     """The same within one If or Loop, of which some output is in use."""
     nodes = [inner for graph in node.subgraphs for inner in graph.walk() if _is_control_flow(inner)]

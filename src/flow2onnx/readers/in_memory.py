@@ -174,7 +174,7 @@ def _model_of(
     for tensor, captured in zip(concrete.inputs[len(fed) :], concrete.captured_inputs):
         name = tensor.op.name
         if id(captured) in variables:
-            graph.nodes[name] = variable_node(name, _to_array(variables[id(captured)]))
+            graph.nodes[name] = _variable(name, variables[id(captured)])
         elif not hasattr(captured, "numpy"):
             raise UsageError("the model belongs to a graph of TensorFlow 1: convert it with from_graph_def")
         elif captured.dtype.name == "resource":
@@ -222,6 +222,13 @@ def _parameter_names(concrete: Any, specs: Sequence[Any]) -> list[str] | None:
         re.sub(r"_\d+$", "", name) + path if path else name for name, path in zip(plain, keys(specs, ""))
     ]
     return names if len(set(names)) == len(plain) else None
+
+
+def _variable(name: str, variable: Any) -> SourceNode:
+    """Its name and its declared shape are those of the input that it becomes if the model writes it."""
+    node = variable_node(name, _to_array(variable))
+    shape = None if variable.shape.rank is None else tuple(variable.shape)
+    return replace(node, attrs={**node.attrs, "shape": shape, "debug_name": variable.name.removesuffix(":0")})
 
 
 def _to_array(tensor: Any) -> np.ndarray:

@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 import psutil
 
+from flow2onnx.readers.inlining import Inlined, inline
 from flow2onnx.readers.source import Ref, SourceModel, SourceNode
-from flow2onnx.verify.models.flat_graph import Inlined, inline
 from flow2onnx.verify.runners import Arrays, Run
 from flow2onnx.verify.runners.child_process import Child, Limits
 from flow2onnx.verify.samples.hints import find_hints
