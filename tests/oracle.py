@@ -62,10 +62,11 @@ class Row:
         refused=None,
         counts=None,
         nchw=False,
+        domains=None,
     ):
         self.name, self.function, self.inputs, self.more = name, function, inputs, more
         self.min_opset, self.tolerance, self.refused = min_opset, tolerance, refused
-        self.counts, self.nchw = counts or {}, nchw
+        self.counts, self.nchw, self.domains = counts or {}, nchw, domains
 
     @functools.cache  # noqa: B019 (rows live as long as the run)
     def source(self, is_dynamic):
@@ -85,7 +86,7 @@ class Row:
                     convert(source, opset)
                 continue
             try:
-                encoded = convert(source, opset, nchw=self.nchw)
+                encoded = convert(source, opset, nchw=self.nchw, domains=self.domains)
             except UnsupportedError as error:
                 if opset < self.min_opset and "--opset" in str(error):
                     continue
@@ -132,9 +133,9 @@ def source_of(traced):
     return read_graph_def(graph_def.SerializeToString(), inputs, [tensor.name for tensor in traced.outputs])
 
 
-def convert(source, opset, *, nchw=False, **options):
+def convert(source, opset, *, nchw=False, domains=None, **options):
     """The bytes of the ONNX file."""
-    b = translate(source, opset, ONNXRUNTIME)
+    b = translate(source, opset, ONNXRUNTIME, domains=domains)
     if nchw:
         graph = b.model.graph
         outputs = [name for name, y in zip(b.model.output_names, graph.outputs) if y.rank == 4]

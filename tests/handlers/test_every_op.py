@@ -41,7 +41,7 @@ def ops_of(row):
     """Those whose handlers the row runs. A refusal shows nothing of a handler's numbers."""
     with handled_ops() as ops, suppress(UnsupportedError):
         if not getattr(row, "refused", None):
-            translate(row.source(False)[1], OPSET, ONNXRUNTIME)
+            translate(row.source(False)[1], OPSET, ONNXRUNTIME, domains=getattr(row, "domains", None))
     return ops
 
 

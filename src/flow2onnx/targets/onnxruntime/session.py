@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from flow2onnx.targets.onnxruntime.extensions import cpu_session
+
 
 def open_session(model: bytes | Path, *, optimized: bool = True, threads: int = 0) -> Any:
     """A silent CPU session. Without `optimized`, each node runs as it stands in the file."""
@@ -13,6 +15,4 @@ def open_session(model: bytes | Path, *, optimized: bool = True, threads: int = 
     options.intra_op_num_threads = threads
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(
-        model, options, providers=["CPUExecutionProvider"], enable_fallback=False
-    )
+    return cpu_session(onnxruntime, model, options)
