@@ -1,4 +1,4 @@
-"""Finding the variables and tables that a model changes as it runs. An ONNX model keeps no state."""
+"""Finding the writes that `state` cannot turn into inputs and outputs, such as those to a table."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,9 +26,8 @@ def is_write(op: str) -> bool:
 
 def state_error() -> UnsupportedError:
     return UnsupportedError(
-        "it changes state that the outputs depend on, and an ONNX model keeps none between calls; export the"
-        " model in inference mode, or with that state as an input and an output (in Keras: stateful=False,"
-        " with initial_state and return_state)"
+        "it changes a table, or a variable in a way that is not supported, and the outputs depend on that;"
+        " export the model in inference mode, or keep the state in variables that it assigns to"
     )
 
 
@@ -67,8 +66,9 @@ def running_nodes(scope: Scope, roots: Sequence[str]) -> list[SourceNode]:
     while pending:
         if node := scope.nodes.get(pending.pop()):
             found.append(node)
-            new = [name for name in (*scope.producers(node.inputs), *node.controls) if name not in names]
-            names |= dict.fromkeys(new)
+            needed = (*scope.producers(node.inputs), *node.controls)
+            new = dict.fromkeys(name for name in needed if name not in names)
+            names |= new
             pending += new
     return found
 

@@ -1,7 +1,7 @@
 """All that keeps a model from converting, gathered into one error."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from flow2onnx.errors import Flow2OnnxError, ModelError, OpsetError, UnsupportedError
@@ -15,6 +15,21 @@ class Obstacle(NamedTuple):
     op: str
     node: str
     error: Flow2OnnxError
+    path: str = ""  # of the calls that lead to the node, as in `Scope.path`
+
+
+class Refusal(Flow2OnnxError):
+    """The error that lists all obstacles. It is also a ModelError or an UnsupportedError."""
+
+    obstacles: Sequence[Obstacle] = ()
+
+
+class _Broken(Refusal, ModelError):
+    pass
+
+
+class _Unsupported(Refusal, UnsupportedError):
+    pass
 
 
 class Blocked(Flow2OnnxError):
@@ -38,7 +53,7 @@ def raise_if_blocked(outcomes: Iterable[object]) -> None:
     if not (obstacles := obstacles_behind(outcomes)):
         return
     groups: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for op, node, error in obstacles:
+    for op, node, error, _ in obstacles:
         groups[op, str(error)][node] = None
     lines = ["cannot convert these ops:"]
     for (op, why), nodes in sorted(groups.items()):
@@ -48,4 +63,6 @@ def raise_if_blocked(outcomes: Iterable[object]) -> None:
     if len(opsets) > 1:
         lines.append(f"--opset {max(opsets)} covers every need of an opset above.")
     is_broken = all(isinstance(obstacle.error, ModelError) for obstacle in obstacles)
-    raise (ModelError if is_broken else UnsupportedError)("\n".join(lines))
+    refusal = (_Broken if is_broken else _Unsupported)("\n".join(lines))
+    refusal.obstacles = obstacles
+    raise refusal

@@ -29,7 +29,7 @@ class Scope:
             return outputs
         if not 0 <= ref.output < len(outputs):
             error = UnsupportedError(f"its output {ref.output} is not supported")
-            return Blocked(Obstacle(self.nodes[ref.node].op, ref.node, error))
+            return Blocked(Obstacle(self.nodes[ref.node].op, ref.node, error, self.path))
         return outputs[ref.output]
 
     def producers(self, refs: Sequence[Ref]) -> list[str]:

@@ -7,6 +7,8 @@ refusal lists every obstacle that the outputs depend on, and no other.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
+from typing import Any
 
 from flow2onnx.builder import Builder
 from flow2onnx.builder.runtime import Runtime
@@ -21,11 +23,15 @@ from flow2onnx.translate.custom_ops import custom_op_handler
 from flow2onnx.translate.effects import Effects, is_write, resource_key, running_nodes, state_error
 from flow2onnx.translate.handler_call import call_handler
 from flow2onnx.translate.inputs import declare_inputs
+from flow2onnx.translate.iterators import with_explicit_iterators
 from flow2onnx.translate.limits import BRANCHES, CALLS, LOOPS, BrokenGraphError, check_count, check_limits
-from flow2onnx.translate.problems import NO_HANDLER, Blocked, Obstacle, raise_if_blocked
+from flow2onnx.translate.problems import NO_HANDLER, Blocked, Obstacle, Refusal, raise_if_blocked
 from flow2onnx.translate.random_seeds import with_random_seeds
 from flow2onnx.translate.registry import Handler, handler_for, registered_ops
 from flow2onnx.translate.scopes import Scope
+from flow2onnx.translate.state.dataflow import with_explicit_state
+from flow2onnx.translate.state.interface import State, declare_state, lasting_states, name_states, state_note
+from flow2onnx.translate.text.expansion import expand_text_ops
 from flow2onnx.translate.v1_control_flow import with_structured_control_flow
 from flow2onnx.translate.values import Item, Outcome
 
@@ -52,25 +58,45 @@ def translate(
     `custom_ops` keeps ops as they are, each in the domain given; `keep_unsupported` does that for every op
     without a handler. `domains` gives the versions of such domains.
     """
-    source = with_random_seeds(with_structured_control_flow(source))
+    source = with_explicit_iterators(with_random_seeds(with_structured_control_flow(source)))
     source = with_stablehlo(source, handler_for)
     check_limits(source)
+    source, variables = with_explicit_state(source)
+    states = name_states(source, variables)
     changing: dict[str, SourceNode] = {}
+    # Start again until we know which variables are state, and which resources are written in other ways.
     while True:
         b = Builder(Model(opset, domains=dict(domains or {}), notes=list(source.notes)), runtime)
         translator = _Translator(b, source, custom_ops or {}, keep_unsupported, observe, changing)
-        results = translator.run()
-        if translator.effects.writes.keys() <= changing.keys():
+        results, ends = translator.run(states)
+        lasting = list(compress(states, lasting_states(b, results, ends)))
+        if len(lasting) == len(states) and translator.effects.writes.keys() <= changing.keys():
             break
-        # A variable that was taken for a constant is written. Start again, to see if an output reads it.
-        changing = changing | translator.effects.writes
-    raise_if_blocked(results)
-    for name, result in zip(source.outputs, results):
-        assert not isinstance(result, Flow2OnnxError)
-        b.output(result if isinstance(result, Value) else result.as_output(b, name), name)
+        states, changing = lasting, changing | translator.effects.writes
+    names = [*source.outputs, *(state.next_name for state in states)]
+    _add_outputs(b, dict(zip(names, [*results, *(after for _, after in ends)])))
+    if states:
+        b.note(state_note(states))
     if any(node.subgraphs for node in b.graph.nodes):
         drop_unused_outputs(b.graph)
+    expand_text_ops(b)
     return b
+
+
+def find_obstacles(source: SourceModel, opset: int, runtime: Runtime, **keywords: Any) -> Sequence[Obstacle]:
+    """What keeps `translate` from converting the model, also behind other obstacles."""
+    try:
+        translate(source, opset, runtime, **keywords)
+    except Refusal as refusal:
+        return refusal.obstacles
+    return ()
+
+
+def _add_outputs(b: Builder, results: Mapping[str, Outcome]) -> None:
+    raise_if_blocked(results.values())
+    for name, result in results.items():
+        assert not isinstance(result, Flow2OnnxError)
+        b.output(result if isinstance(result, Value) else result.as_output(b, name), name)
 
 
 @dataclass
@@ -89,13 +115,21 @@ class _Translator:
         self.known_ops = registered_ops()
         self.effects = Effects(self.source.functions)
 
-    def run(self) -> list[Outcome]:
+    def run(self, states: Sequence[State]) -> tuple[list[Outcome], list[tuple[Value, Outcome]]]:
+        """The outputs, and each state before and after the call."""
         source = self.source
-        scope = Scope(source.nodes, declare_inputs(self.b, source.inputs))
+        inputs = declare_inputs(self.b, source.inputs)
+        before = {state.variable.before: declare_state(self.b, source, state) for state in states}
+        scope = Scope(source.nodes, inputs | before)
         self.is_initializing = True
         self.evaluate(scope, [], source.initializers)
         self.is_initializing = False
-        return self.evaluate(scope, list(source.outputs.values()))
+        results = self.evaluate(scope, list(source.outputs.values()))
+        after = self.evaluate(scope, [state.variable.after for state in states])
+        for old, new in zip(before.values(), after):
+            if isinstance(new, Value):
+                self.b.assume(new, old.static_shape)
+        return results, list(zip(before.values(), after))
 
     def evaluate(self, scope: Scope, results: Sequence[Ref], controls: Sequence[str] = ()) -> list[Outcome]:
         roots = scope.producers(results)
@@ -117,7 +151,7 @@ class _Translator:
         for node in running_nodes(scope, roots):
             if is_write(node.op):
                 if node.name not in scope.done or node.op not in self.known_ops:  # else a result holds it
-                    self.effects.record(scope, node, node.inputs[:1])
+                    self.effects.record(scope, node, node.inputs if "Apply" in node.op else node.inputs[:1])
             elif self.effects.calls_writer(node):
                 self._translate_all(scope, [node.name])  # which leaves out a branch that is never taken
                 if isinstance(scope.done[node.name], Blocked):
@@ -125,7 +159,7 @@ class _Translator:
 
     def _translate(self, scope: Scope, node: SourceNode) -> Sequence[Outcome] | Blocked:
         if self.changing and (write := self.changing.get(resource_key(node))):
-            return _blocked(write, state_error())
+            return _blocked(write, state_error(), "")
         inputs = [scope[ref] for ref in node.inputs]
         controls = [scope.done.get(name) for name in node.controls if self.is_initializing]
         blockers = [item for item in (*inputs, *controls) if isinstance(item, Blocked)]
@@ -138,11 +172,14 @@ class _Translator:
         except (BrokenGraphError, InternalError):
             raise
         except Flow2OnnxError as error:
-            return Blocked(*blockers, _blocked(node, error), *self._missing_in(node))
+            return Blocked(*blockers, _blocked(node, error, scope.path), *self._missing_in(node))
         finally:
             self.b.origin = outer
         if any(isinstance(output, Flow2OnnxError) for output in outputs):
-            return [_blocked(node, item) if isinstance(item, Flow2OnnxError) else item for item in outputs]
+            return [
+                _blocked(node, item, scope.path) if isinstance(item, Flow2OnnxError) else item
+                for item in outputs
+            ]
         if self.observe and not blockers:
             self.observe(scope.path + node.name, node, handler, inputs, outputs)  # type: ignore[arg-type]
         return outputs
@@ -180,13 +217,13 @@ class _Translator:
                     try:
                         self._handler(inner)
                     except UnsupportedError as error:
-                        causes.append(_blocked(inner, error))
+                        causes.append(_blocked(inner, error, ""))
                 self.missing_ops[name] = Blocked(*causes)
         return [self.missing_ops[name] for name in names]
 
 
-def _blocked(node: SourceNode, error: Flow2OnnxError) -> Blocked:
-    return error if isinstance(error, Blocked) else Blocked(Obstacle(node.op, node.name, error))
+def _blocked(node: SourceNode, error: Flow2OnnxError, path: str) -> Blocked:
+    return error if isinstance(error, Blocked) else Blocked(Obstacle(node.op, node.name, error, path))
 
 
 @dataclass
@@ -217,7 +254,9 @@ class _Call:
                 f"it gives {len(arguments)} arguments to a function of {len(function.parameters)}"
             )
         given = {
-            parameter: _blocked(self.node, item) if isinstance(item, Flow2OnnxError) else item
+            parameter: _blocked(self.node, item, self.scope.path)
+            if isinstance(item, Flow2OnnxError)
+            else item
             for parameter, item in zip(function.parameters, arguments)
         }
         passed = dict(zip(reversed(function.parameters), reversed(self.node.inputs)))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from flow2onnx.readers.source import FunctionRef, Ref, SourceFunction, SourceModel, SourceNode
+from flow2onnx.translate.effects import is_write
 from flow2onnx.translate.limits import DEEPEST_SUBGRAPHS, check_depth
 
 _V1_OPS = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter"})
@@ -141,7 +142,10 @@ class _Structurer:
                 if len(self.contexts.get(name, ())) <= depth or self.nodes[name].op == "Const":
                     continue
                 if name not in owners:
-                    pending += [ref.node for ref in self.nodes[name].inputs]
+                    node = self.nodes[name]
+                    pending += [ref.node for ref in node.inputs]
+                    # A write must not be copied into two conditionals.
+                    pending += [c for c in node.controls if c in self.nodes and is_write(self.nodes[c].op)]
                     owners[name] = merge.name
                 elif (group := groups[owners[name]]) is not (own := groups[merge.name]):
                     group += own

@@ -1,3 +1,5 @@
+import string
+
 import numpy as np
 import tensorflow as tf
 
@@ -33,7 +35,30 @@ ROWS = [
         "replace_groups",
         lambda x: strings.regex_replace(x, "(a|b)", r"\1"),
         TEXTS,
-        refused="plain text|opset 20",
+        refused="plain text.*--extra-opset ai.onnx.contrib:1",
+    ),
+    Row(
+        "replace_groups_with_the_extension",
+        lambda x: [
+            strings.regex_replace(x, r"(a|\pL)(.)", r"\2\1", is_global) for is_global in (True, False)
+        ],
+        TEXTS,
+        more=MORE,
+        domains={"ai.onnx.contrib": 1},
+    ),
+    Row(
+        "standard_ops_where_they_can",
+        lambda x: strings.regex_replace(x, "[,.]", ""),
+        TEXTS,
+        domains={"ai.onnx.contrib": 1},
+        min_opset=20,
+        counts={"StringRegexReplace": 0},
+    ),
+    Row(
+        "delete_many_marks",
+        lambda x: strings.regex_replace(x, KERAS_PUNCTUATION, ""),
+        [string.punctuation * 9, "a,b,c,d", "a,b,c,d,e", "." * 50 + "x", "(plain)", "plain", "a\0;"],
+        min_opset=20,
     ),
     Row(
         "length",

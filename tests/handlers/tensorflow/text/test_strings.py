@@ -55,9 +55,6 @@ ROWS = [
         ],
         GRID,
     ),
-    Row("substring", lambda x: strings.substr(x, 0, 1), TEXTS, refused="single bytes.*before the model"),
-    Row("cross", lambda x: tf.sparse.cross_hashed([x, x], 8).values, GRID, refused="cross of sparse"),
-    Row("hash", lambda x: strings.to_hash_bucket_fast(x, 8), TEXTS, refused="cannot hash"),
     text_row(
         "join", lambda x: [strings.join([x, "-", x], ", "), strings.join([x, x]), x + "!"], TEXTS, more=MORE
     ),
@@ -84,6 +81,7 @@ ROWS = [
         TEXTS,
         more=MORE,
     ),
+    text_row("split_at_spaces_only", lambda x: raw.StringSplitV2(input=x, sep=""), ["a b  c ", "", " d"]),
     text_row("split_to_tensor", lambda x: strings.split(x).to_tensor(), TEXTS),
     text_row("ngrams", ngrams([1, 2, 3]), *SENTENCES, more=[[NONE, [0]]]),
     text_row("padded_ngrams", ngrams([3, 2], -1), *SENTENCES),

@@ -6,14 +6,15 @@ import string
 
 from flow2onnx.builder import Builder
 from flow2onnx.builder.builder import END
-from flow2onnx.errors import UnsupportedError
 from flow2onnx.handlers.tensorflow.arrays.indices import where_true
 from flow2onnx.handlers.tensorflow.sparse.rows import lengths_from_rows, splits_from_lengths
-from flow2onnx.handlers.tensorflow.text.pieces import STRING_OPSET, WHITESPACE, Pieces, cut, join, select
-from flow2onnx.handlers.tensorflow.text.strings import OUTSIDE
+from flow2onnx.handlers.tensorflow.text.deletion import delete
+from flow2onnx.handlers.tensorflow.text.pieces import WHITESPACE, Pieces, cut, join, select
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import INT64
 from flow2onnx.translate.registry import tf_op
+from flow2onnx.translate.text.extension import STRING_OPSET, has_extension, regex_replace, require_extension
+from flow2onnx.translate.text.substrings import BYTE, CHARACTER
 
 _ESCAPES = {"t": "\t", "n": "\n", "r": "\r", "f": "\f", "v": "\v"}
 _CLASSES = {
@@ -40,24 +41,27 @@ def matches_input(b: Builder, x: Value, pattern: Value) -> Value:
     return matches(b, x, pattern=pattern.item("the pattern"))
 
 
-@tf_op("StaticRegexReplace", since=STRING_OPSET)
+@tf_op("StaticRegexReplace")
 def replace(b: Builder, x: Value, *, pattern: str, rewrite: str, replace_global: bool) -> Value:
     """Cut at each match, and join the pieces with the replacement."""
     is_run = pattern.endswith("+") and _characters(pattern[:-1]) is not None
     literal = _literal(pattern)
     delimiters = [literal] if literal else _characters(pattern[:-1] if is_run else pattern)
-    if not delimiters or "\\" in rewrite or not (replace_global or literal):
-        raise UnsupportedError(
-            f"ONNX can replace plain text or a few listed characters, but not {pattern!r:.60}; {OUTSIDE}"
-        )
+    is_plain = "\\" not in rewrite and (replace_global or literal)
+    if not delimiters or not is_plain or (b.opset < STRING_OPSET and has_extension(b)):
+        require_extension(b, f"can replace plain text or a few listed characters, but not {pattern!r:.60}")
+        return regex_replace(b, x, pattern, rewrite, is_global=replace_global)
+    b.require(STRING_OPSET, "it")
     strings = b.reshape(x, [-1])
+    if not literal and not rewrite:
+        return b.reshape(delete(b, strings, delimiters), b.shape(x))
     pieces = cut(b, strings, delimiters, None if replace_global else 1)
     if is_run and rewrite:
         pieces = _without_gaps(b, pieces)
     return b.reshape(join(b, pieces, b.dim(strings, 0), rewrite), b.shape(x))
 
 
-@tf_op("RegexReplace", since=STRING_OPSET)
+@tf_op("RegexReplace")
 def replace_input(b: Builder, x: Value, pattern: Value, rewrite: Value, *, replace_global: bool) -> Value:
     texts = {"pattern": pattern.item("the pattern"), "rewrite": rewrite.item("the replacement")}
     return replace(b, x, **texts, replace_global=replace_global)
@@ -127,7 +131,7 @@ def length(b: Builder, x: Value, *, unit: str) -> Value:
 
     The Chinese remainder theorem then gives the length.
     """
-    one, product = r"\C" if unit == "BYTE" else "(?s:.)", math.prod(_MODULI)
+    one, product = BYTE if unit == "BYTE" else CHARACTER, math.prod(_MODULI)
     terms = []
     for modulus in _MODULI:
         weight = product // modulus * pow(product // modulus, -1, modulus)

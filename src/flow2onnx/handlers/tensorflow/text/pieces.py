@@ -1,6 +1,6 @@
 """Cutting strings into pieces and joining them again. The pieces of all strings form one flat list."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from flow2onnx.builder import Builder
@@ -8,7 +8,6 @@ from flow2onnx.handlers.tensorflow.arrays.indices import largest, where_true
 from flow2onnx.handlers.tensorflow.sparse.rows import cells, lengths_from_rows, splits_from_lengths
 from flow2onnx.ir import Value
 
-STRING_OPSET = 20  # the first with StringSplit, StringConcat and RegexFullMatch
 WHITESPACE = " \t\n\v\f\r"
 
 
@@ -37,6 +36,21 @@ def select(b: Builder, pieces: Pieces, is_kept: Value) -> Pieces:
 
 def without_empty(b: Builder, pieces: Pieces) -> Pieces:
     return select(b, pieces, ~b.op("Equal", pieces.texts, ""))
+
+
+def having_any(b: Builder, strings: Value, characters: Iterable[str]) -> Value:
+    """The positions of the strings that hold one of these characters."""
+    listed = "".join(rf"\x{{{ord(character):x}}}" for character in characters)
+    return where_true(b, b.op("RegexFullMatch", strings, pattern=rf"\C*[{listed}]\C*"))
+
+
+def change_if_any(
+    b: Builder, strings: Value, characters: Iterable[str], change: Callable[[Value], Value]
+) -> Value:
+    """Apply `change` only to the strings of a vector that hold one of these characters."""
+    chosen = having_any(b, strings, characters)
+    changed = lambda: [b.op("ScatterElements", strings, chosen, change(b.gather(strings, chosen)))]
+    return b.assume(b.cond(b.op("Size", chosen) > 0, changed, lambda: [strings])[0], strings.known_shape)
 
 
 def append(b: Builder, text: Value, separator: str, more: Value) -> Value:

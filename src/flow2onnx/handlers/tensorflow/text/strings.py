@@ -17,11 +17,12 @@ from flow2onnx.handlers.tensorflow.sparse.rows import (
     splits_from_lengths,
     starts_and_lengths,
 )
+from flow2onnx.handlers.tensorflow.text.characters import single_bytes
 from flow2onnx.handlers.tensorflow.text.pieces import (
-    STRING_OPSET,
     WHITESPACE,
     Pieces,
     append,
+    change_if_any,
     cut,
     join,
     select,
@@ -30,6 +31,7 @@ from flow2onnx.handlers.tensorflow.text.pieces import (
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import BOOL, INT64, STRING, DType
 from flow2onnx.translate.registry import tf_op
+from flow2onnx.translate.text.extension import STRING_OPSET
 
 OUTSIDE = "do this step before the model, or keep it as a custom op (--custom-ops)"
 
@@ -65,15 +67,6 @@ def to_number(b: Builder, x: Value, *, out_type: DType) -> Value:
     return b.cast(x, out_type)
 
 
-@tf_op("StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong")
-def hash_bucket(b: Builder, x: Value, *, num_buckets: int, key: object = None) -> Value:
-    if num_buckets != 1:
-        raise UnsupportedError(
-            f"ONNX cannot hash a string; use a vocabulary with one OOV bucket, or {OUTSIDE}"
-        )
-    return b.expand(0, b.shape(x))
-
-
 @tf_op("StringJoin", since=STRING_OPSET)
 def join_elementwise(b: Builder, parts: list[Value], *, separator: str) -> Value:
     return functools.reduce(lambda text, more: append(b, text, separator, more), parts)
@@ -100,13 +93,14 @@ def join_segments(b: Builder, x: Value, segments: Value, count: Value, *, separa
     return b.reshape(join(b, pieces, b.cast(count, INT64) * width, separator, may_lead=False), [count, inner])
 
 
-@tf_op("StringSplit", since=STRING_OPSET)
+@tf_op("StringSplit")
 def split_at_any(b: Builder, x: Value, delimiters: Value, *, skip_empty: bool) -> list[Value]:
     characters = delimiters.item("the delimiter")
-    if not characters or not characters.isascii():
-        raise UnsupportedError(
-            f"ONNX cannot split a string into bytes; split at ASCII characters, or {OUTSIDE}"
-        )
+    if not characters:
+        return _as_sparse(b, x, single_bytes(b, x))
+    if not characters.isascii():
+        raise UnsupportedError(f"it would split within a character; use ASCII delimiters, or {OUTSIDE}")
+    b.require(STRING_OPSET, "it")
     pieces = cut(b, x, dict.fromkeys(characters))
     if not skip_empty:  # even so, an empty string has no piece
         return _as_sparse(b, x, select(b, pieces, b.gather(~b.op("Equal", x, ""), pieces.row_ids)))
@@ -121,7 +115,21 @@ def split(b: Builder, x: Value, separator: Value, *, maxsplit: int) -> list[Valu
         raise UnsupportedError(
             f"a limited split at whitespace is not supported; name a separator, or {OUTSIDE}"
         )
-    return _as_sparse(b, x, without_empty(b, cut(b, x, WHITESPACE)))
+    return _split_at_whitespace(b, x)
+
+
+def _split_at_whitespace(b: Builder, x: Value) -> list[Value]:
+    """StringSplit takes one delimiter, so other whitespace first becomes spaces. Most strings have none."""
+
+    def with_spaces(strings: Value) -> Value:
+        return join(b, cut(b, strings, WHITESPACE[1:]), b.dim(strings, 0), " ")
+
+    table = b.ops("StringSplit", 2, change_if_any(b, x, WHITESPACE[1:], with_spaces), delimiter=" ")[0]
+    is_word = ~b.op("Equal", table, "")
+    lengths = b.reduce("Sum", b.cast(is_word, INT64), [1])
+    words = b.op("Compress", b.reshape(table, [-1]), b.reshape(is_word, [-1]), axis=0)
+    indices = b.assume(pairs(b, *cells(b, lengths)), [words.shape[0], 2])
+    return [indices, words, b.vector([b.dim(x, 0), largest(b, lengths)])]
 
 
 def _as_sparse(b: Builder, x: Value, pieces: Pieces) -> list[Value]:

@@ -1,0 +1,161 @@
+"""Finding out what a string input holds, from the parser or decoder that it leads to."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.ir.dtypes import FLOAT32, STRING, Array, DType
+from flow2onnx.readers.inlining import inline
+from flow2onnx.readers.interface import listing
+from flow2onnx.readers.signatures import signature_of
+from flow2onnx.readers.source import Ref, SourceModel, SourceNode
+from flow2onnx.translate.decoded.features import PARSERS, Feature, features_of
+from flow2onnx.translate.limits import LOOPS
+
+IMAGE_DECODERS = ("DecodeImage", "DecodePng", "DecodeJpeg", "DecodeAndCropJpeg")
+# These pick or rearrange the strings of their first input.
+MOVERS = ("ExpandDims", "GatherV2", "Reshape", "Slice", "Squeeze", "StridedSlice", "Unpack")
+# By the position of the input that holds the strings: the steps of `tf.map_fn`, and TensorFlow 1's frames.
+_PASSES_ON = {
+    **dict.fromkeys([*MOVERS, "Identity", "EnsureShape", "DecodeBase64", "Switch", "Enter"], 0),
+    "TensorListFromTensor": 0,
+    "TensorListGetItem": 0,
+    "TensorArrayScatterV3": 2,
+    "TensorArrayReadV3": 2,
+}
+
+
+@dataclass(frozen=True)
+class File:
+    """An image or a sound."""
+
+    decoder: SourceNode  # with all its attributes
+    dtype: DType
+    shape: Sequence[int | None]
+    is_jpeg: bool = False  # whether some op takes no other format
+    needs_rate: bool = False  # whether the model reads a sound's sample rate
+
+
+@dataclass(frozen=True)
+class Examples:
+    features: list[Feature] = field(default_factory=list)  # all that are parsed
+    used: set[str] = field(default_factory=set)  # the keys that an output depends on
+    tensors: dict[str, Ref] = field(default_factory=dict)  # of the inlined graph, by the name of each input
+    encoded: dict[str, "Format"] = field(default_factory=dict)  # the features that are decoded in turn
+
+
+Content: TypeAlias = File | Examples
+
+
+@dataclass(frozen=True)
+class Format:
+    content: Content
+    is_base64: bool
+    likely_rank: int  # of the string tensor, for a model that does not declare it
+
+
+class Finder:
+    def __init__(self, source: SourceModel) -> None:
+        inlined = inline(source)
+        self._nodes = inlined.model.nodes
+        self._needed = inlined.upstream(source.outputs.values())
+        needed_nodes = {ref.node for ref in self._needed}
+        self._users: dict[Ref, list[tuple[SourceNode, int]]] = defaultdict(list)
+        for node in (node for node in self._nodes.values() if node.name in needed_nodes):
+            for position, ref in enumerate(node.inputs):
+                self._users[ref].append((node, position))
+
+    def format_of(self, ref: Ref) -> Format | None:
+        """None if the strings are not parsed or decoded."""
+        users = [_with_defaults(node) for node in self._reached(ref)]
+        ops = {node.op for node in users}
+        content: Content
+        if parsers := [node for node in users if node.op in PARSERS]:
+            content = self._examples(parsers)
+        elif sounds := [node for node in users if node.op == "DecodeWav"]:
+            sizes = [sounds[0].attrs[name] for name in ("desired_samples", "desired_channels")]
+            needs_rate = any(Ref(node.name, 1) in self._needed for node in sounds)
+            content = File(sounds[0], FLOAT32, [n if n > 0 else None for n in sizes], needs_rate=needs_rate)
+        elif images := [node for op in IMAGE_DECODERS for node in users if node.op == op]:
+            content = _image(images, is_jpeg=bool(ops & {"DecodeAndCropJpeg", "ExtractJpegShape"}))
+        else:
+            return None
+        is_batch = ops & {
+            "ParseExample",
+            "ParseExampleV2",
+            "TensorListGetItem",
+            "TensorArrayReadV3",
+            "Unpack",
+        }
+        return Format(content, "DecodeBase64" in ops, 1 if is_batch and "ExpandDims" not in ops else 0)
+
+    def _reached(self, start: Ref) -> Iterator[SourceNode]:
+        """Each op that gets these strings."""
+        refs, seen = [start], {start}
+        for ref in refs:  # the list grows as we go
+            for node, position in self._users[ref]:
+                yield node
+                if node.op == "IdentityN" or node.op in LOOPS:
+                    onward = {Ref(node.name, position)}
+                elif _PASSES_ON.get(node.op) == position:
+                    count = node.attrs.get("num", 2 if node.op == "Switch" else 1)
+                    onward = {Ref(node.name, index) for index in range(count)}
+                else:
+                    continue
+                refs += sorted(onward - seen)
+                seen |= onward
+
+    def _examples(self, parsers: Sequence[SourceNode]) -> Examples:
+        examples = Examples()
+        for parser in parsers:
+            for feature in features_of(parser.op, parser.attrs, partial(self._constant, parser)):
+                same = next((other for other in examples.features if other.key == feature.key), feature)
+                if replace(same, outputs={}) != replace(feature, outputs={}):
+                    raise UnsupportedError(
+                        f"the feature {feature.key!r} is parsed in two ways; parse it once"
+                    )
+                examples.features.extend([feature] if same is feature else [])
+                refs = {feature.key + suffix: Ref(parser.name, n) for suffix, n in feature.outputs.items()}
+                if not self._needed.isdisjoint(refs.values()):
+                    examples.used.add(feature.key)
+                    examples.tensors.update(refs)
+                    if feature.kind == "dense" and feature.dtype == STRING:
+                        if inner := self.format_of(refs[feature.key]):
+                            examples.encoded[feature.key] = inner
+        return examples
+
+    def _constant(self, user: SourceNode, position: int) -> Array:
+        ref = user.inputs[position]
+        for _ in self._nodes:
+            node = self._nodes.get(ref.node)
+            if node is not None and node.op == "Const":
+                return np.asarray(node.attrs["value"])
+            if node is None or node.op not in ("Identity", "IdentityN", "Enter"):
+                break
+            ref = node.inputs[ref.output]
+        raise UnsupportedError(f"the keys of {user.op} {user.name!r} are computed; make them constants")
+
+
+def _with_defaults(node: SourceNode) -> SourceNode:
+    signature = signature_of(node.op)
+    return replace(node, attrs={**signature.defaults, **node.attrs}) if signature else node
+
+
+def _image(decoders: Sequence[SourceNode], *, is_jpeg: bool) -> File:
+    """Old versions of `tf.image.decode_image` have a decoder for each format, and pick one by the header."""
+    first = decoders[0]
+    forms = {node.name: _image_form(node.attrs) for node in decoders}
+    if len(set(forms.values())) > 1:
+        raise UnsupportedError(f"an image is decoded in different ways, by {listing(forms)}; decode it once")
+    dtype, channels, _ = _image_form(first.attrs)
+    return File(first, dtype, [None, None, channels or None], is_jpeg)
+
+
+def _image_form(attrs: Mapping[str, Any]) -> tuple[DType, int, int]:
+    """The type of the pixels, their channels (0 for those of the file), and the factor that it shrinks by."""
+    return attrs.get("dtype", np.dtype(np.uint8)), attrs["channels"], attrs.get("ratio", 1)

@@ -1,0 +1,83 @@
+"""Replacing each encoded input of a source with its decoded tensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.ir.dtypes import INT32, STRING, DType
+from flow2onnx.readers.interface import listing
+from flow2onnx.readers.reachability import placeholder
+from flow2onnx.readers.source import Ref, SourceInput, SourceModel, SourceNode, SourceShape
+from flow2onnx.translate.decoded.formats import Examples, Finder, Format
+
+RATE = "/sample_rate"
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """`provenance.options["decoding"]`: what the verifier needs to feed the original."""
+
+    original: SourceModel
+    formats: Mapping[str, Format]  # by the name of the original's input
+    shapes: Mapping[str, Sequence[int | None]]  # of those inputs
+
+
+def with_decoded_inputs(source: SourceModel) -> SourceModel:
+    finder = Finder(source)
+    strings = [given for given in source.inputs if given.dtype == STRING]
+    formats = {given.name: found for given in strings if (found := finder.format_of(given.ref))}
+    if not formats:
+        return replace(source, notes=[*source.notes, "--decoded-inputs has no effect: no input is decoded"])
+    rewrite, shapes, notes = _Rewrite(dict(source.nodes), []), {}, list(source.notes)
+    for given in source.inputs:
+        if given.name not in formats:
+            rewrite.inputs.append(given)
+            continue
+        if given.ref.output:
+            raise UnsupportedError(f"{given.name!r} is a later output of its node; name an earlier tensor")
+        format, first = formats[given.name], len(rewrite.inputs)
+        shapes[given.name] = (None,) * format.likely_rank if given.shape is None else given.shape
+        rewrite.add_encoded(given.ref.node, given.name, format, shapes[given.name])
+        notes.append(_note(given.name, format, rewrite.inputs[first:]))
+    names = [given.name for given in rewrite.inputs]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UnsupportedError(f"two decoded inputs would be called {repeated[0]!r}; rename one feature")
+    options = {**source.provenance.options, "decoding": Decoding(source, formats, shapes)}
+    provenance = replace(source.provenance, options=options)
+    return replace(source, nodes=rewrite.nodes, inputs=rewrite.inputs, provenance=provenance, notes=notes)
+
+
+def _note(name: str, format: Format, inputs: Sequence[SourceInput]) -> str:
+    if isinstance(format.content, Examples):
+        return f"in place of the serialized examples {name}, the file takes {listing(i.name for i in inputs)}"
+    return f"the input {name} takes what {format.content.decoder.op} yields, and not the content of a file"
+
+
+@dataclass
+class _Rewrite:
+    nodes: dict[str, SourceNode]
+    inputs: list[SourceInput]
+
+    def add_encoded(self, node: str, name: str, format: Format, batch: Sequence[int | None]) -> Ref:
+        """Make `node` an EncodedInput op. Its inputs are the decoded tensors, which `parts` names."""
+        content, parts = format.content, {}
+        if isinstance(content, Examples):
+            for feature in (feature for feature in content.features if feature.key in content.used):
+                for suffix in feature.outputs:
+                    part, (dtype, shape) = feature.key + suffix, feature.form(suffix, batch)
+                    if inner := content.encoded.get(part):
+                        parts[part] = self.add_encoded(f"{node}:{part}", part, inner, shape or ())
+                    else:
+                        parts[part] = self._add_input(f"{node}:{part}", part, dtype, shape)
+        else:
+            parts[""] = self._add_input(f"{node}:decoded", name, content.dtype, (*batch, *content.shape))
+            if content.needs_rate:
+                parts[RATE] = self._add_input(f"{node}:rate", name + RATE, INT32, tuple(batch))
+        attrs = {"parts": list(parts), "rank": len(batch)}
+        self.nodes[node] = SourceNode(node, "EncodedInput", list(parts.values()), attrs)
+        return Ref(node)
+
+    def _add_input(self, node: str, name: str, dtype: DType, shape: SourceShape) -> Ref:
+        self.inputs.append(SourceInput(name, Ref(node), dtype, shape))
+        self.nodes[node] = placeholder(self.inputs[-1])
+        return Ref(node)

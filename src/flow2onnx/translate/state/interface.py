@@ -1,0 +1,93 @@
+"""The inputs and outputs that stand for state."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Value
+from flow2onnx.ir.liveness import needed_values
+from flow2onnx.readers.interface import listing
+from flow2onnx.readers.source import SourceModel, SourceNode, SourceShape
+from flow2onnx.translate.effects import resource_key
+from flow2onnx.translate.limits import check_limits
+from flow2onnx.translate.state.dataflow import Variable, has_writes, with_explicit_state
+from flow2onnx.translate.v1_control_flow import with_structured_control_flow
+from flow2onnx.translate.values import Outcome
+
+
+class State(NamedTuple):
+    name: str
+    variable: Variable
+
+    @property
+    def next_name(self) -> str:
+        return f"{self.name}_next"
+
+
+def possible_states(source: SourceModel) -> list[State]:
+    """Each variable that some op writes. Only translation shows which of them the file needs."""
+    if not has_writes(source):
+        return []
+    source = with_structured_control_flow(source)
+    check_limits(source)
+    return name_states(*with_explicit_state(source))
+
+
+def name_states(source: SourceModel, variables: Sequence[Variable]) -> list[State]:
+    """Each is called as its variable is."""
+    taken, states = {*source.outputs, *(given.name for given in source.inputs)}, []
+    for variable in variables:
+        node = variable.nodes[0]
+        name = resource_key(node)
+        if name == node.name and not node.attrs.get("shared_name"):
+            name = node.attrs.get("debug_name", "").rstrip("/") or name
+        while taken & {name, f"{name}_next"}:
+            name += "_"
+        states.append(State(name, variable))
+        taken |= {name, states[-1].next_name}
+    return states
+
+
+def declare_state(b: Builder, source: SourceModel, state: State) -> Value:
+    """An input that has the saved value unless it is fed."""
+    node = state.variable.nodes[0]
+    prefix = re.sub(r"\W", "_", state.name)
+    shape = [f"{prefix}_dim{axis}" if dim is None else dim for axis, dim in enumerate(_shape(source, node))]
+    value = b.input(node.attrs["value"].dtype, shape, state.name)
+    b.model.input_defaults[value] = b.const(node.attrs["value"])
+    return value
+
+
+def _shape(source: SourceModel, variable: SourceNode) -> Sequence[int | None]:
+    """A dim is open where a write may change it."""
+    saved = variable.attrs["value"]
+    declared: SourceShape = variable.attrs.get("shape", saved.shape)
+    is_reshaped = variable.op != "VarHandleOp" and any(
+        node.op == "Assign" and not node.attrs.get("validate_shape", True)
+        for graph in (source.nodes, *(function.nodes for function in source.functions.values()))
+        for node in graph.values()
+    )
+    if is_reshaped or declared is None or len(declared) != saved.ndim:
+        return [None] * saved.ndim
+    return declared
+
+
+def lasting_states(
+    b: Builder, results: Sequence[Outcome], ends: Sequence[tuple[Value, Outcome]]
+) -> list[bool]:
+    """For each state, given as its input and its next value: whether a later call's results depend on it."""
+    changed = {before: after for before, after in ends if after is not before}
+    roots, needed = list(results), set[Value]()
+    while all(isinstance(root, Value) for root in roots):
+        found = needed_values(b.graph, roots) & changed.keys()  # type: ignore[arg-type]
+        if found == needed:
+            return [before in needed for before, _ in ends]
+        roots, needed = [*results, *(changed[before] for before in found)], found
+    # What a blocked value depends on is unknown.
+    return [before in changed for before, _ in ends]
+
+
+def state_note(states: Sequence[State]) -> str:
+    pairs = listing(f"{state.next_name} to {state.name}" for state in states)
+    return f"the model has state, which starts from its saved value unless you feed it back: {pairs}"

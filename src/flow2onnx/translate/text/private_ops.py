@@ -1,0 +1,23 @@
+"""The private ops that stand for a hash or a substring until the graph is complete."""
+
+from collections.abc import Sequence
+
+from flow2onnx.builder import Builder
+from flow2onnx.builder.schemas import PRIVATE_DOMAIN
+from flow2onnx.ir import Value
+from flow2onnx.translate.text.words import HASH_OPSET, UINT64
+
+HASH, SUBSTRING = "HashString", "Substring"
+
+
+def hash_of(b: Builder, strings: Value, function: str = "farmhash", key: Sequence[int] = ()) -> Value:
+    """The uint64 hash of each string, by one of `expansion.HASH_FUNCTIONS`."""
+    b.require(HASH_OPSET, "hashing")
+    hashes = b.op(HASH, strings, domain=PRIVATE_DOMAIN, function=function, key=tuple(key))
+    return b.assume(hashes, strings.known_shape, UINT64)
+
+
+def substring(b: Builder, strings: Value, start: int, length: int, unit: str) -> Value:
+    """As TensorFlow's Substr. `unit` is a pattern for one byte or one character."""
+    parts = b.op(SUBSTRING, strings, domain=PRIVATE_DOMAIN, start=start, length=length, unit=unit)
+    return b.assume(parts, strings.known_shape)

@@ -1,0 +1,79 @@
+import numpy as np
+import tensorflow as tf
+
+from oracle import Row, table
+
+EXTENSION = {"ai.onnx.contrib": 1}
+NAMES = ["cat.png", "dog.jpeg", ".png", "a.png.png", "xxpng", "é.pn", "ca\n.png", "éaxxx"]
+TEXTS = ["Hello", "", "Ça va?", "日本😀"]
+MORE = [[np.array([], object)], [[""]]]
+strings = tf.strings
+
+
+def is_part(x, start, length, text, unit="BYTE"):
+    return tf.equal(strings.substr(x, start, length, unit=unit), text)
+
+
+def flat(ragged):
+    return tf.nest.flatten(ragged, expand_composites=True)
+
+
+TESTS = [
+    (-4, 4, ".png"), (-4, 2, ".p"), (-3, 9, "png"), (-4, 4, "png"), (0, 2, "ca"), (0, 2, "é"), (0, 9, ".png"),
+    (1, -1, "png"), (0, 1, "ca"), (4, 2, ""), (1, 1, "a", "UTF8_CHAR"), (-4, 1, "é", "UTF8_CHAR"),
+]  # fmt: skip
+ROWS = [
+    Row(
+        "tests_need_no_extension",
+        lambda x: [is_part(x, *test) for test in TESTS],
+        NAMES,
+        min_opset=20,
+        counts={"RegexFullMatch": len(TESTS) - 2},
+    ),
+    Row(
+        "substring_that_is_also_an_output",
+        lambda x: [is_part(x, -4, 4, ".png"), strings.substr(x, -4, 4)],
+        NAMES,
+        refused="compare a substring.*--extra-opset ai.onnx.contrib:1",
+    ),
+    Row(
+        "substring",
+        lambda x: [strings.substr(x, *test[:2], unit="UTF8_CHAR") for test in TESTS],
+        NAMES,
+        domains=EXTENSION,
+    ),
+    Row("substring_of_bytes", lambda x: strings.substr(x, 2, 3), NAMES, domains=EXTENSION),
+    Row(
+        "substring_at_computed_positions",
+        lambda x, start, length: [
+            strings.substr(x, start, length, unit="UTF8_CHAR"),
+            strings.substr(x[:2], start[0], length[0]),
+        ],
+        NAMES[2:],
+        [1, -4, 0, -4, 2, 5],
+        [2, 9, -1, 1, 0, 3],
+        domains=EXTENSION,
+        min_opset=20,
+    ),
+    Row("bytes", lambda x: flat(strings.bytes_split(x)), TEXTS[:2], more=MORE, domains=EXTENSION),
+    Row("decode", lambda x: flat(strings.unicode_decode(x, "UTF-8")), TEXTS, more=MORE, domains=EXTENSION),
+    Row(
+        "characters",
+        lambda x: flat(strings.unicode_split(x, "UTF-8")),
+        TEXTS,
+        domains=EXTENSION,
+        min_opset=20,
+    ),
+    Row(
+        "encode",
+        lambda x: strings.unicode_encode(x, "UTF-8"),
+        [
+            [65, 0x7F, 0x80, 0x7FF],
+            [0x800, 0xFFFF - 2, 0x10000, 0x10FFFD],
+            [-1, 0xD800, 0x110000, 0xFFFE],
+            [0xFDD0] * 4,
+        ],
+        min_opset=20,
+    ),
+]
+test_rows = table(ROWS)
