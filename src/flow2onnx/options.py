@@ -66,6 +66,7 @@ class Options:
     custom_ops: Mapping[str, str] = field(default_factory=dict)  # each op's domain
     domains: Mapping[str, int] = field(default_factory=dict)  # each domain's version
     keep_unsupported: bool = False
+    decoded_inputs: bool = False  # the file takes what a parser or decoder of an input would yield
     optimize: bool = True
     max_rank: int | None = None
     targets: Sequence[str] = ()

@@ -17,6 +17,7 @@ from flow2onnx.options import Options, Progress, no_progress
 from flow2onnx.readers.source import SourceModel
 from flow2onnx.report import Layout, Report, describe
 from flow2onnx.targets import Target, lower, target_for
+from flow2onnx.translate.decoded.inputs import with_decoded_inputs
 from flow2onnx.translate.translator import translate
 from flow2onnx.writer import write_draft
 from flow2onnx.writer.atomic_files import staging
@@ -35,6 +36,8 @@ def convert(
     settings: Settings | None,
     progress: Progress = no_progress,
 ) -> Report:
+    if options.decoded_inputs:
+        source = with_decoded_inputs(source)
     inputs, outputs = plan_names(source, options.renaming)
     nchw = inputs.in_source(options.inputs_as_nchw), outputs.in_source(options.outputs_as_nchw)
     target = target_for(options)

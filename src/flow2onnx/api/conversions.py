@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from flow2onnx.api.pipeline_call import Converted, FilePath, Keywords, OurKeywords, as_list, run
+from flow2onnx.api.pipeline_call import ConversionKeywords, Converted, FilePath, Keywords, as_list, run
 from flow2onnx.options import Source
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def from_keras(
     large_model: bool = False,
     output_path: FilePath | None = None,
     optimizers: Any = None,
-    **ours: Unpack[OurKeywords],
+    **ours: Unpack[ConversionKeywords],
 ) -> Converted:
     """Convert a model of Keras 2 or 3. Gives `(model_proto, external_tensor_storage)`.
 
@@ -84,7 +84,7 @@ def from_function(
     target: Sequence[str] | None = None,
     large_model: bool = False,
     output_path: FilePath | None = None,
-    **ours: Unpack[OurKeywords],
+    **ours: Unpack[ConversionKeywords],
 ) -> Converted:
     """Trace and convert a `tf.function`. Gives `(model_proto, external_tensor_storage)`."""
     from flow2onnx.readers.in_memory import read_function
@@ -109,7 +109,7 @@ def from_graph_def(
     large_model: bool = False,
     tensors_to_rename: Mapping[str, str] | None = None,
     output_path: FilePath | None = None,
-    **ours: Unpack[OurKeywords],
+    **ours: Unpack[ConversionKeywords],
 ) -> Converted:
     """Convert a frozen GraphDef, or its bytes. Gives `(model_proto, external_tensor_storage)`.
 
@@ -139,7 +139,7 @@ def from_tflite(
     output_path: FilePath | None = None,
     *,
     dequantize: bool = False,
-    **ours: Unpack[OurKeywords],
+    **ours: Unpack[ConversionKeywords],
 ) -> Converted:
     """Convert a TensorFlow Lite file. Gives `(model_proto, external_tensor_storage)`."""
     inputs, outputs = as_list(input_names), as_list(output_names)

@@ -63,7 +63,11 @@ class OptimizerKeywords(OurKeywords, total=False):
     output_path: FilePath | None
 
 
-class Keywords(OptimizerKeywords, total=False):
+class ConversionKeywords(OurKeywords, total=False):
+    decoded_inputs: bool
+
+
+class Keywords(OptimizerKeywords, ConversionKeywords, total=False):
     name: str | None
     opset: int | None
     custom_ops: Mapping[str, str] | None
@@ -114,6 +118,7 @@ def options_of(keywords: Mapping[str, Any], allowed: type) -> Options:
         outputs_as_nchw=as_list(get("outputs_as_nchw")) or (),
         graph_name=get("name"),
         custom_ops=get("custom_ops") or {},
+        decoded_inputs=bool(get("decoded_inputs")),
         domains={opset.domain: opset.version for opset in get("extra_opset") or () if opset.domain},
         optimize=get("optimizers") is None or bool(get("optimizers")),
         max_rank=get("max_rank"),

@@ -35,13 +35,18 @@ def _parser() -> flags.Parser:
     group.add_argument("--output-frozen-graph", type=Path, metavar="FILE", help="also write a GraphDef")
 
     group = parser.add_argument_group("ops that ONNX lacks")
+    group.add_argument(
+        "--decoded-inputs",
+        action="store_true",
+        help="take features, pixels or sound in place of their encoding",
+    )
     flags.add_list(group, "--custom-ops", "ops to keep as they are, for your runtime", "OP[:DOMAIN]")
     group.add_argument(
         "--extra-opset",
         type=_domain_versions,
         default={},
         metavar="DOMAIN:N",
-        help="the versions of their domains",
+        help="the versions of their domains; ai.onnx.contrib:1 allows onnxruntime-extensions",
     )
     group.add_argument("--continue-on-error", action="store_true", help="keep every op that has no handler")
     flags.add_verification_flags(parser)
@@ -63,6 +68,7 @@ def _options(args: argparse.Namespace) -> Options:
         custom_ops={op: domain for op, _, domain in (entry.partition(":") for entry in args.custom_ops)},
         domains=args.extra_opset,
         keep_unsupported=args.continue_on_error,
+        decoded_inputs=args.decoded_inputs,
         optimize=not args.no_optimize,
     )
 

@@ -17,7 +17,7 @@ _REACHES = {
         r"^(Read|Write)File$|MatchingFiles|^FileSystem|Reader(V2)?$|^Reader|^RecordInput$|^ImmutableConst$"
         r"|^Save|Saver$|^DistributedSave$|Restore|^MergeV2Checkpoints$|^LoadAndRemap|^GenerateVocab|^DumpTensor$"
         r"|Summary(File|Db)?Writer|^Write.*Summary$|^ImportEvent$|^Skipgram$|^FixedUnigram|^(De|En)codeProto"
-        r"|(TFRecord|TextLine|FixedLengthRecord|CSV|Sql|LMDB|Cache|Snapshot\w*|Load)Dataset|^Dataset(To|From)"
+        r"|(TFRecord|TextLine|FixedLengthRecord|CSV|Sql|LMDB|Cache|Snapshot\w*|Load)Dataset|^Dataset(To(?!Single)|From)"
     ),
     "runs code of its own": re.compile(r"^XlaCustomCall"),
 }

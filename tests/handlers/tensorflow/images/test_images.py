@@ -179,7 +179,7 @@ ROWS = [
             [noise(1, 3, 3, 1), noise(1, 0, 4), noise(1, 1)],
         ],
     ),
-    Row("reading_files", tf.io.decode_png, "", refused="name the pixels in --inputs"),
+    Row("reading_files", tf.io.decode_png, "", refused="pass --decoded-inputs"),
     Row(
         "writing_files",
         tf.io.encode_png,
