@@ -179,7 +179,9 @@ def test_a_stateful_layer_is_one_node(layer, count, tmp_path):
     assert (op_counts(encoded)[layer], op_counts(encoded)["Loop"]) == (1, 0)
     states = [port.name for port in checked_session(encoded).get_overridable_initializers()]
     assert len(states) == count
-    check_stream(encoded, lambda x: model(x).numpy(), states, [noise(2, 4, 3, seed=n) for n in range(3)])
+    feeds = [noise(batch, 4, 3, seed=n) for n, batch in enumerate([2, 2, 1])]  # one row broadcasts
+    loaded = tf.saved_model.load(str(tmp_path))
+    check_stream(encoded, lambda x: loaded.serve(x).numpy(), states, feeds)
 
 
 @pytest.mark.parametrize("use_resource", [False, True])

@@ -54,7 +54,13 @@ class Layer:
 
     @cached_property
     def _x(self) -> Value:
-        return self.b.concat([sequence() for sequence in self.inputs], 2)
+        x = self.b.concat([sequence() for sequence in self.inputs], 2)
+        # A stateful layer's state has a fixed batch, against which one row of input broadcasts.
+        sizes = (state.shape[0] for state in self.initial if state.rank == 2)
+        batch = next((size for size in sizes if isinstance(size, int) and size > 1), x.shape[1])
+        if isinstance(batch, int) and batch != x.shape[1]:
+            return self.b.assume(self.b.expand(x, [1, batch, 1]), [x.shape[0], batch, x.shape[2]])
+        return x
 
     @cached_property
     def _counted(self) -> Value:
