@@ -33,7 +33,7 @@ def to_graph_def(model: SourceModel) -> bytes:
     graph_def = schema.new("GraphDef")
     graph_def.versions.producer = model.provenance.options.get("graph_version", SCALARS_SINCE)
     for node in _runnable_nodes(model):
-        _encode_node(node, graph_def.node.add(), lambda ref: str(ref) if ref.output else ref.node)
+        encode_node(node, graph_def.node.add())
     for name, function in model.functions.items():
         _encode_function(name, function, graph_def.library.function.add())
     data: bytes = graph_def.SerializeToString()
@@ -64,7 +64,11 @@ def _runnable_nodes(model: SourceModel) -> Iterable[SourceNode]:
     return nodes.values()
 
 
-def _encode_node(node: SourceNode, message: Message, spell: Callable[[Ref], str]) -> None:
+def _spell_in_graph(ref: Ref) -> str:
+    return str(ref) if ref.output else ref.node
+
+
+def encode_node(node: SourceNode, message: Message, spell: Callable[[Ref], str] = _spell_in_graph) -> None:
     message.name, message.op = node.name, node.op
     message.input.extend([*map(spell, node.inputs), *(f"^{name}" for name in node.controls)])
     signature = signature_of(node.op)
@@ -94,7 +98,7 @@ def _encode_function(name: str, function: SourceFunction, message: Message) -> N
         signature.control_output.append(control)
         message.control_ret.add(key=control, value=control)
     for node in function.nodes.values():
-        _encode_node(node, message.node_def.add(), spell)
+        encode_node(node, message.node_def.add(), spell)
         known = signature_of(node.op)
         signature.is_stateful |= known is not None and known.stateful
 

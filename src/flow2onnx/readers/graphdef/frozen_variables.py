@@ -53,7 +53,8 @@ def frozen(model: SourceModel) -> SourceModel:
 
 
 def _assigned(variable: SourceNode) -> list[SourceNode]:
-    attrs = dict(variable.attrs)
+    # Variables without a shared name would all be one.
+    attrs = {**variable.attrs, "shared_name": variable.attrs.get("shared_name") or variable.name}
     value = constant_node(f"{variable.name}/frozen_value", attrs.pop("value"))
     storage = SourceNode(f"{variable.name}/storage", variable.op, attrs=attrs)
     inputs = [Ref(storage.name), Ref(value.name)]

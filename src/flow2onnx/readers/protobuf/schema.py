@@ -65,6 +65,15 @@ MESSAGES = {
         collection_def:4:{CollectionDef} signature_def:5:{SignatureDef} asset_file_def:6:*AssetFileDef
         object_graph_def:7:SavedObjectGraph""",
     "SavedModel": "meta_graphs:2:*MetaGraphDef",
+    # Examples, which verification writes. A SequenceExample without lists is an Example.
+    "BytesList": "value:1:*bytes",
+    "FloatList": "value:1:*float",
+    "Int64List": "value:1:*int64",
+    "Feature": "bytes_list:1:|BytesList float_list:2:|FloatList int64_list:3:|Int64List",
+    "Features": "feature:1:{Feature}",
+    "FeatureList": "feature:1:*Feature",
+    "FeatureLists": "feature_list:1:{FeatureList}",
+    "SequenceExample": "context:1:Features feature_lists:2:FeatureLists",
     # The options of a session
     "OptimizerOptions": "opt_level:3:int32 do_function_inlining:4:bool",
     "RewriterConfig": "disable_meta_optimizer:19:bool",
