@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from flow2onnx.errors import ModelError
 from flow2onnx.ir.dtypes import INT64, Array, DType
-from flow2onnx.readers.source import SourceShape
+from flow2onnx.readers.source import InputShape
+
+Batch: TypeAlias = Sequence[int | str | None]  # the shape of a tensor of encoded strings
 
 PARSERS = (
     "ParseExample",
@@ -36,10 +38,10 @@ class Feature:
     splits_dtype: DType
     outputs: dict[str, int] = field(default_factory=dict)  # the parser's output for each suffix
 
-    def form(self, suffix: str, batch: Sequence[int | None]) -> tuple[DType, SourceShape]:
+    def form(self, suffix: str, batch: Batch) -> tuple[DType, InputShape]:
         """The type and the shape of one of its tensors."""
         rank = len(batch) + self.is_list + 1
-        forms: dict[str, tuple[DType, SourceShape]] = {
+        forms: dict[str, tuple[DType, InputShape]] = {
             "": (self.dtype, (*batch, *[None] * self.is_list, *self.shape)),
             "/lengths": (INT64, tuple(batch)),
             "/indices": (INT64, (None, rank)),

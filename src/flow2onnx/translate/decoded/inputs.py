@@ -7,7 +7,8 @@ from flow2onnx.errors import UnsupportedError
 from flow2onnx.ir.dtypes import INT32, STRING, DType
 from flow2onnx.readers.interface import listing
 from flow2onnx.readers.reachability import placeholder
-from flow2onnx.readers.source import Ref, SourceInput, SourceModel, SourceNode, SourceShape
+from flow2onnx.readers.source import InputShape, Ref, SourceInput, SourceModel, SourceNode
+from flow2onnx.translate.decoded.features import Batch
 from flow2onnx.translate.decoded.formats import Examples, Finder, Format
 
 RATE = "/sample_rate"
@@ -19,7 +20,7 @@ class Decoding:
 
     original: SourceModel
     formats: Mapping[str, Format]  # by the name of the original's input
-    shapes: Mapping[str, Sequence[int | None]]  # of those inputs
+    shapes: Mapping[str, Batch]  # of those inputs
 
 
 def with_decoded_inputs(source: SourceModel) -> SourceModel:
@@ -49,7 +50,7 @@ def with_decoded_inputs(source: SourceModel) -> SourceModel:
 
 def _note(name: str, format: Format, inputs: Sequence[SourceInput]) -> str:
     if isinstance(format.content, Examples):
-        return f"in place of the serialized examples {name}, the file takes {listing(i.name for i in inputs)}"
+        return f"the input {name} is replaced by its features: {listing(i.name for i in inputs)}"
     return f"the input {name} takes what {format.content.decoder.op} yields, and not the content of a file"
 
 
@@ -58,7 +59,7 @@ class _Rewrite:
     nodes: dict[str, SourceNode]
     inputs: list[SourceInput]
 
-    def add_encoded(self, node: str, name: str, format: Format, batch: Sequence[int | None]) -> Ref:
+    def add_encoded(self, node: str, name: str, format: Format, batch: Batch) -> Ref:
         """Make `node` an EncodedInput op. Its inputs are the decoded tensors, which `parts` names."""
         content, parts = format.content, {}
         if isinstance(content, Examples):
@@ -77,7 +78,7 @@ class _Rewrite:
         self.nodes[node] = SourceNode(node, "EncodedInput", list(parts.values()), attrs)
         return Ref(node)
 
-    def _add_input(self, node: str, name: str, dtype: DType, shape: SourceShape) -> Ref:
+    def _add_input(self, node: str, name: str, dtype: DType, shape: InputShape) -> Ref:
         self.inputs.append(SourceInput(name, Ref(node), dtype, shape))
         self.nodes[node] = placeholder(self.inputs[-1])
         return Ref(node)

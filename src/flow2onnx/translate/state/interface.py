@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flow2onnx.builder import Builder
+from flow2onnx.errors import Flow2OnnxError
 from flow2onnx.ir import Value
 from flow2onnx.ir.liveness import needed_values
 from flow2onnx.readers.interface import listing
@@ -13,7 +14,7 @@ from flow2onnx.translate.effects import resource_key
 from flow2onnx.translate.limits import check_limits
 from flow2onnx.translate.state.dataflow import Variable, has_writes, with_explicit_state
 from flow2onnx.translate.v1_control_flow import with_structured_control_flow
-from flow2onnx.translate.values import Outcome
+from flow2onnx.translate.values import Composite, Outcome
 
 
 class State(NamedTuple):
@@ -79,8 +80,10 @@ def lasting_states(
     """For each state, given as its input and its next value: whether a later call's results depend on it."""
     changed = {before: after for before, after in ends if after is not before}
     roots, needed = list(results), set[Value]()
-    while all(isinstance(root, Value) for root in roots):
-        found = needed_values(b.graph, roots) & changed.keys()  # type: ignore[arg-type]
+    while not any(isinstance(root, Flow2OnnxError) for root in roots):
+        tensors = [root for root in roots if isinstance(root, Value)]
+        tensors += [tensor for root in roots if isinstance(root, Composite) for tensor in root.tensors()]
+        found = needed_values(b.graph, tensors) & changed.keys()
         if found == needed:
             return [before in needed for before, _ in ends]
         roots, needed = [*results, *(changed[before] for before in found)], found

@@ -75,7 +75,7 @@ def xor(b: Builder, *words: Operand) -> Value:
 
 
 def rotate_right(b: Builder, x: Value, count: int) -> Value:
-    return b.op("BitShift", x, count, direction="RIGHT") + x * 2 ** (64 - count)
+    return b.op("BitShift", x, count, direction="RIGHT") + x * (1 << 64 - count)
 
 
 def shift_mix(b: Builder, x: Value) -> Value:

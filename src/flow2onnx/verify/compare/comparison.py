@@ -152,6 +152,8 @@ class Comparison:
         """A spread of None excuses all: not even the source's shape withstands rounding."""
         differences = []
         for name, expected in sample.expected.items():
+            if name not in actual and name in self.reference.state_outputs:
+                continue  # the file takes it for a variable that no output depends on
             found = actual.get(name, ABSENT)
             is_excused = name in self._nondeterministic or (name in spreads and spreads[name] is None)
             if not is_excused or found.dtype != expected.dtype:

@@ -86,7 +86,7 @@ class Search:
         with Child(environment=reference.environment()) as theirs:
             search = DivergenceSearch(reference, opset, feed, self.child, theirs)
             cause, ambiguity, results = search.trace(
-                {name: source.outputs[name] for name in self.failure.outputs}
+                {name: source.outputs[name] for name in self.failure.outputs if name in source.outputs}
             )
         if cause:
             return cause

@@ -28,11 +28,14 @@ class Candidate:
         child.load(Runner, model, optimize)
         self._child, self._limits, self._boundary = child, reference.limits, boundary
         source = reference.graph.model
-        self._state: Mapping[str, str] = source.provenance.options.get("state", {})
         interface: Interface = child.call("interface")
+        optional = {port.name for port in interface.defaults}
+        written = {state.name: state.next_name for state in reference.states if state.name in optional}
+        self._state: Mapping[str, str] = source.provenance.options.get("state", written)
         inputs = [*(spec.name for spec in reference.specs), *self._state]
         self._inputs = _ports(inputs, boundary.renamed_inputs, interface.inputs + interface.defaults, "input")
-        self._outputs = _ports(source.outputs, boundary.renamed_outputs, interface.outputs, "output")
+        outputs = [*source.outputs, *written.values()]
+        self._outputs = _ports(outputs, boundary.renamed_outputs, interface.outputs, "output")
         if unfed := [port.name for port in interface.inputs if port not in self._inputs.values()]:
             raise InterfaceMismatch(f"the file has an input {unfed[0]!r}, which the source lacks")
 

@@ -10,6 +10,7 @@ import psutil
 
 from flow2onnx.readers.inlining import Inlined, inline
 from flow2onnx.readers.source import Ref, SourceModel, SourceNode
+from flow2onnx.translate.state.interface import State, possible_states
 from flow2onnx.verify.runners import Arrays, Run
 from flow2onnx.verify.runners.child_process import Child, Limits
 from flow2onnx.verify.samples.hints import find_hints
@@ -37,6 +38,11 @@ class Reference:
     caveat: str = ""  # why even a match does not verify the file
     has_user_inputs: bool = False
     repairs: list[Callable[[Arrays], Arrays]] = field(default_factory=list)  # make a drawn feed a valid one
+    states: Sequence[State] = ()  # the variables that the source writes; the file needs only some
+
+    @cached_property
+    def state_outputs(self) -> set[str]:
+        return {state.next_name for state in self.states}
 
     @cached_property
     def weights(self) -> int:
@@ -108,7 +114,7 @@ def describe_source(source: SourceModel, op_libraries: Sequence[str] = ()) -> Re
     hints, sequences = find_hints(graph.model), options.get("sequences", ())
     fed = [i for i in source.inputs if i.name not in options.get("state", ())]
     specs = [Spec(i.name, i.dtype, i.shape, hints[i.name], i.name in sequences) for i in fed]
-    return Reference(graph, specs, _tolerance(graph.model), op_libraries)
+    return Reference(graph, specs, _tolerance(graph.model), op_libraries, states=possible_states(source))
 
 
 def _tolerance(source: SourceModel) -> Tolerance:

@@ -9,6 +9,7 @@ from flow2onnx.readers.source import SourceModel
 from flow2onnx.verify.models import safety
 from flow2onnx.verify.models.jax_runtime import JAX
 from flow2onnx.verify.models.reference import Reference, Runtime
+from flow2onnx.verify.models.served.runtime import SERVED, is_served
 from flow2onnx.verify.models.tensorflow_graph import exported_program, original_program
 from flow2onnx.verify.runners import Arrays, onnxruntime, tensorflow, tflite
 from flow2onnx.verify.runners.child_process import Child, Missing, RunError, as_run_error
@@ -77,6 +78,8 @@ RUNTIMES = {
 
 def runtime_for(source: SourceModel) -> Runtime:
     runtime = RUNTIMES.get(source.provenance.format, TENSORFLOW)
+    if runtime.start is _start_tensorflow and is_served(source):
+        return SERVED
     if source.provenance.options.get("as_read"):
         return TENSORFLOW
     if "run" in source.provenance.options:  # a model in memory cannot go to another process

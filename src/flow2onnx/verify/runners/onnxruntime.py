@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flow2onnx.targets.onnxruntime.extensions import cpu_session
 from flow2onnx.verify.runners import Arrays
 from flow2onnx.verify.runners.child_process import import_runtime
 
@@ -37,7 +38,7 @@ class Runner:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not optimized:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._session = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self._session = cpu_session(runtime, model, options)
 
     def interface(self) -> Interface:
         session = self._session

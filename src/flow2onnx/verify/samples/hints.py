@@ -15,7 +15,7 @@ from flow2onnx.verify.runners import Array
 _PASS_FIRST_INPUT = frozenset(
     """Identity Cast Reshape ExpandDims Squeeze Unsqueeze Transpose StridedSlice Slice Tile BroadcastTo Expand
     Flatten Unpack SplitV Pad PadV2 ReverseV2 Gather GatherV2 EnsureShape StopGradient PlaceholderWithDefault
-    Switch Enter TensorListFromTensor TensorListGetItem ReadVariableOp ResizeBilinear StringLower
+    Switch Enter TensorListFromTensor TensorListGetItem ReadVariableOp ResizeBilinear StringLower Substr
     StaticRegexReplace StringStrip Unique DequantizeLinear""".split()
 )
 _PASS_ANY_INPUT = ("ConcatV2", "Concat", "Pack", "Split", "Select", "SelectV2", "Where")

@@ -1,0 +1,62 @@
+"""TensorFlow, made to take and give what the file does."""
+
+from dataclasses import replace
+
+from flow2onnx.errors import Flow2OnnxError
+from flow2onnx.readers.graphdef.export import encode_node
+from flow2onnx.readers.protobuf import schema
+from flow2onnx.readers.source import SourceModel, SourceNode
+from flow2onnx.translate.state.interface import possible_states
+from flow2onnx.verify.models import safety
+from flow2onnx.verify.models.reference import Reference, Runtime
+from flow2onnx.verify.models.served.encoding import Encoder
+from flow2onnx.verify.models.served.state import CallSequence
+from flow2onnx.verify.models.tensorflow_graph import exported_program, original_program
+from flow2onnx.verify.runners import Arrays, tensorflow
+from flow2onnx.verify.runners.child_process import Child, Missing, RunError
+
+
+def is_served(source: SourceModel) -> bool:
+    return "decoding" in source.provenance.options or bool(possible_states(source))
+
+
+def _start(reference: Reference, source: SourceModel, child: Child) -> None:
+    def evaluate(feed: Arrays, fetches: list[str], targets: list[str]) -> Arrays:
+        results: Arrays = child.call("evaluate", feed, fetches, targets, limits=reference.limits)
+        return results
+
+    decoding = source.provenance.options.get("decoding")
+    whole, nodes = decoding.original if decoding else source, []
+    if decoding:
+        encoder = Encoder(decoding, evaluate)
+        nodes += encoder.nodes
+        reference.run = encoder.around(reference.run)
+        reference.specs = encoder.refined(reference.specs)
+        reference.repairs.append(encoder.repair)
+    if reference.states:
+        sequence = CallSequence(reference.states, evaluate)
+        nodes += sequence.nodes
+        reference.run = sequence.around(reference.run)
+    try:
+        # A model in memory runs as a copy, so that its own variables stay as they are.
+        program = None if "run" in source.provenance.options else original_program(whole)
+        program = _with_nodes(program or exported_program(whole), nodes)
+        child.load(tensorflow.TensorFlowRunner, program, reference.op_libraries)
+    except (Missing, safety.Unsafe):
+        raise
+    except (RunError, Flow2OnnxError) as error:
+        raise RunError(f"TensorFlow cannot load the source: {error}") from error
+
+
+def _with_nodes(program: tensorflow.Program, nodes: list[SourceNode]) -> tensorflow.Program:
+    """Each takes the place of the node of its name, if there is one."""
+    graph_def = schema.new("GraphDef").FromString(program.graph_def)
+    present = {node.name: node for node in graph_def.node}
+    for node in nodes:
+        message = present[node.name] if node.name in present else graph_def.node.add()
+        message.Clear()
+        encode_node(node, message)
+    return replace(program, graph_def=graph_def.SerializeToString())
+
+
+SERVED = Runtime("TensorFlow", _start, tensorflow.library)
