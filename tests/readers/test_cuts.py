@@ -73,7 +73,8 @@ def test_a_wrong_name_gets_the_nearest(nested):
 def test_a_function_that_is_called_twice_needs_the_full_name():
     twice = tf.function(lambda x: tf.raw_ops.Lu(input=x, name="foreign").lu, autograph=False)
     model = save(lambda x: {"y": -twice(twice(x))}, tf.TensorSpec([3, 3]))
-    _, second = re.findall(r"\S+/foreign", refusal(model, "--inputs", "foreign").partition("from")[2])
+    first, second = re.findall(r"\S+/foreign", refusal(model, "--inputs", "foreign").partition("from")[2])
+    assert re.search(r"such as (\S+)\)", refusal(model, "--no-verify", code=1))[1] in (first, second)
     convert(model, "--inputs", second)
     np.testing.assert_array_equal(compute("out.onnx", WEIGHT)[0], -WEIGHT)
 

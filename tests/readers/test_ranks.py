@@ -43,6 +43,14 @@ def test_a_rank_that_is_open_is_asked_for(function):
     onnx.checker.check_model("out.onnx", full_check=True)
 
 
+def test_the_depth_of_the_first_layer_is_taken_over():
+    resized = lambda x: tf.raw_ops.ResizeBilinear(images=x / 255, size=[4, 4])
+    convert(
+        written(lambda x: tf.raw_ops.Conv2D(input=resized(x), filter=KERNEL, strides=[1] * 4, padding="SAME"))
+    )
+    assert interface()[0] == {"x:0": ["batch", "height", "width", 3]}
+
+
 def test_the_rank_of_an_output_is_asked_for():
     words = written(tf.squeeze), "--inputs", "x:0[-1,-1]"
     assert "--outputs y:0[-1,3]" in refusal(*words, "--no-verify")

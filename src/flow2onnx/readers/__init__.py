@@ -1,4 +1,4 @@
 """Reading a model into the source graph of `source.py`: one package per format, listed in `formats.py`.
 
-It imports `files` and `errors`, and nothing of ONNX. Only Keras and models in memory need TensorFlow.
+It imports `files`, `options` and `errors`. Only Keras and models in memory need TensorFlow.
 """

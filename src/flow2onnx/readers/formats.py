@@ -5,12 +5,15 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from flow2onnx.errors import ModelError
 from flow2onnx.files import HDF5_MAGIC, SAVED_MODEL_FILES, ZIP_MAGIC, damaged, map_file, read_head
+from flow2onnx.options import Source
 from flow2onnx.readers.checkpoint.leveldb import is_table_file
 from flow2onnx.readers.interface import listing
+from flow2onnx.readers.outline import Outline
 from flow2onnx.readers.protobuf.messages import is_text, text_of
 from flow2onnx.readers.source import SourceModel
 
@@ -28,6 +31,12 @@ class Format:
         module = import_module(f"flow2onnx.readers.{self.name}.reader")
         model: SourceModel = getattr(module, self.reader)(path, **options)
         return model
+
+    def outline(self, source: Source) -> Outline:
+        """What `outline` of readers/<name>/outline.py says. A format need not have that module."""
+        module = f"flow2onnx.readers.{self.name}.outline"
+        outline: Outline = import_module(module).outline(source) if find_spec(module) else Outline()
+        return outline
 
 
 def _is_saved_model(path: Path, head: bytes) -> bool:

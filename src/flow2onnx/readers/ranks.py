@@ -53,12 +53,15 @@ _ADDED_DIMS = {"ExpandDims": 1, "OneHot": 1, "Pack": 1, "Unpack": -1} | dict.fro
     0,
 )
 _BROADCASTING = ("Add", "AddV2", "Sub", "Mul", "Div", "RealDiv", "DivNoNan", "Maximum", "Minimum", "Pow")
+_LAYERS = ("Conv2D", "DepthwiseConv2dNative", "MatMul")
+_KEEPS_DEPTH = """AvgPool Cast ClipByValue Identity MaxPool Relu ResizeArea ResizeBicubic ResizeBilinear
+    ResizeNearestNeighbor""".split()
 # The second input of these has one entry for each dim of the first.
 _ONE_ENTRY_PER_DIM = ("Transpose", "Tile", "Slice", "Pad", "PadV2", "MirrorPad")
 
 
 def with_inferred_ranks(model: SourceModel) -> SourceModel:
-    """`model`, where each input of unknown rank has the one that its readers agree on, with open dims."""
+    """`model`, where each input of unknown rank has the one that its readers agree on."""
     if all(source.shape is not None for source in model.inputs):
         return model
     nodes = InnerTensors(model.nodes, model.functions).nodes
@@ -70,7 +73,9 @@ def with_inferred_ranks(model: SourceModel) -> SourceModel:
     for source in model.inputs:
         ranks = set(_required_ranks(source.ref, users, nodes)) if source.shape is None else set()
         if len(ranks) == 1 and (rank := ranks.pop()) >= 0:
-            source = replace(source, shape=(None,) * rank)
+            sizes = set(_last_dims(source.ref, users, nodes))
+            last = sizes.pop() if len(sizes) == 1 else None
+            source = replace(source, shape=(*[None] * (rank - 1), last)[:rank])
             notes.append(
                 f"the input {source.name} has no shape in the model, but its readers need rank {rank}"
             )
@@ -106,6 +111,24 @@ def _required_ranks(
                 if result not in seen:
                     seen.add(result)
                     pending.append((result, gained + step, limit))
+
+
+def _last_dims(
+    start: Ref, users: Mapping[Ref, list[tuple[SourceNode, int]]], nodes: Mapping[str, SourceNode]
+) -> Iterator[int]:
+    """The depth that the first layers' weights are made for. A convolution is taken to have one group."""
+    pending, seen = [start], {start}
+    while pending:
+        for node, position in users.get(pending.pop(), ()):
+            other = _constant(node, 1 - position, nodes)
+            is_plain = position == 0 and node.attrs.get("data_format", "NHWC") == "NHWC"
+            is_transposed = node.attrs.get("transpose_a") or node.attrs.get("transpose_b")
+            if node.op in _LAYERS and is_plain and not is_transposed and other is not None and other.ndim > 1:
+                yield other.shape[-2]
+            is_scaling = node.op in _BROADCASTING and other is not None and other.size == 1
+            if (is_scaling or (node.op in _KEEPS_DEPTH and is_plain)) and Ref(node.name) not in seen:
+                seen.add(Ref(node.name))
+                pending.append(Ref(node.name))
 
 
 def _rank_for(node: SourceNode, position: int, nodes: Mapping[str, SourceNode]) -> int | None:

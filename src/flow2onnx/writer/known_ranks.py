@@ -22,18 +22,18 @@ def require_ranks(b: Builder, shapes: Mapping[str, InputShape], renamed: Mapping
         elif _is_unknown(value):
             outputs.append(old_names.get(name, name))
     if inputs:
-        raise UsageError(_request("input", inputs))
+        raise UsageError(rank_request("input", inputs))
     if outputs and any(node.domain and any(map(_is_unknown, node.outputs)) for node in model.graph.walk()):
-        b.note(f"ONNX's checker rejects the file, as {_request('output', outputs)}")
+        b.note(f"ONNX's checker rejects the file, as {rank_request('output', outputs)}")
     elif outputs:
-        raise UsageError(_request("output", outputs))
+        raise UsageError(rank_request("output", outputs))
 
 
 def _is_unknown(value: Value) -> bool:
     return value.known_shape is None and not value.type_proto
 
 
-def _request(role: str, names: list[str]) -> str:
+def rank_request(role: str, names: list[str]) -> str:
     return (
         f"the model leaves open the rank of the {role} {', '.join(names)}, which ONNX requires: "
         f"give the shape, as in --{role}s {names[0]}[-1,3], or {names[0]}[] for a scalar"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from flow2onnx.errors import ModelError
 from flow2onnx.files import read_json
@@ -9,7 +10,7 @@ from flow2onnx.readers.keras.user_code import UserCode
 from flow2onnx.readers.source import SourceModel
 from flow2onnx.readers.tfjs.graph_model import read_graph_model
 from flow2onnx.readers.tfjs.layers_model import read_layers_model
-from flow2onnx.readers.tfjs.weights import read_weights
+from flow2onnx.readers.tfjs.weights import Weights, read_weights
 
 
 def read_tfjs(
@@ -20,12 +21,17 @@ def read_tfjs(
     trust_code: bool = False,
 ) -> SourceModel:
     """Read a model, given its JSON file or the folder that holds its model.json."""
-    path = path / "model.json" if path.is_dir() else path
-    content = read_json(path)
-    topology = content.get("modelTopology")
-    if not isinstance(topology, dict):
-        raise ModelError(f"{path} has no modelTopology, so it is no TensorFlow.js model: name its model.json")
-    weights = read_weights(path, content.get("weightsManifest") or [])
+    path, content, weights = open_model(path)
+    topology = content["modelTopology"]
     if "node" in topology:
         return read_graph_model(path, content, weights, inputs, outputs)
     return read_layers_model(path, topology, weights, UserCode(plugins, trust_code), inputs, outputs)
+
+
+def open_model(path: Path) -> tuple[Path, dict[str, Any], Weights]:
+    """The JSON file, its content and the weights."""
+    path = path / "model.json" if path.is_dir() else path
+    content = read_json(path)
+    if not isinstance(content.get("modelTopology"), dict):
+        raise ModelError(f"{path} has no modelTopology, so it is no TensorFlow.js model: name its model.json")
+    return path, content, read_weights(path, content.get("weightsManifest") or [])

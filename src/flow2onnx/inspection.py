@@ -1,0 +1,199 @@
+"""What a model holds, and all that keeps it from converting. Nothing is written, and the model is not run."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from flow2onnx.builder import Builder
+from flow2onnx.errors import Flow2OnnxError, InternalError, OpsetError, UnsupportedError, UsageError
+from flow2onnx.load import read
+from flow2onnx.optimizer import optimize, passes_for
+from flow2onnx.options import Options, Source
+from flow2onnx.readers.formats import FORMATS, detect_format
+from flow2onnx.readers.inner_tensors import InnerTensors
+from flow2onnx.readers.outline import Outline, Problem, SignatureOutline, TensorOutline
+from flow2onnx.readers.signatures import signature_of
+from flow2onnx.readers.source import DType, Ref, SourceModel
+from flow2onnx.report import Layout, Tensor, describe
+from flow2onnx.targets import Target, lower, target_for
+from flow2onnx.translate.decoded.inputs import with_decoded_inputs
+from flow2onnx.translate.problems import NO_HANDLER, Refusal
+from flow2onnx.translate.registry import registered_ops
+from flow2onnx.translate.translator import translate
+from flow2onnx.writer.known_ranks import rank_request, require_ranks
+
+_V1_CONTROL_FLOW = ("Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch")
+
+
+@dataclass
+class Inspection:
+    format: str
+    files: Sequence[Path]
+    signatures: Mapping[str, SignatureOutline]
+    interface: SignatureOutline
+    ops: Mapping[str, int]
+    notes: list[str]
+    problems: list[Problem] = field(default_factory=list)
+    signature: str | None = None  # the one that all below `signatures` is about
+    weights: int | None = None  # how many numbers
+    opset: int | None = None  # at which it was translated
+    tensors: Sequence[str] = ()  # the nodes at which it can be cut
+    is_complete: bool = True  # False if Keras would have to build the model for all problems to show
+
+
+def inspect_model(source: Source, options: Options, *, is_opset_given: bool) -> Inspection:
+    format = FORMATS[source.format or detect_format(source.path)]
+    outline = format.outline(source)
+    found = Inspection(
+        format.name, outline.files, outline.signatures, outline.interface, outline.ops, [*outline.notes]
+    )
+    asks_for_ops = (
+        source.plugins or source.trust_code or source.inputs or source.outputs or _has_target(options)
+    )
+    if outline.needs_keras and not asks_for_ops:
+        found.notes.append(
+            "its ops show only once Keras has built it, as with --plugin, --trust-code or --target"
+        )
+        return replace(found, problems=list(outline.problems), is_complete=False)
+
+    if outline.signatures and source.concrete_function is None:
+        default = (
+            "serving_default" if "serving_default" in outline.signatures else next(iter(outline.signatures))
+        )
+        found.signature = source.signature or default
+        found.interface = outline.signatures.get(found.signature, found.interface)
+    try:
+        model = read(replace(source, format=format.name, signature=found.signature or source.signature))
+    except (UnsupportedError, UsageError) as error:
+        has_flags = any(value for key, value in vars(source).items() if key not in ("path", "format"))
+        if isinstance(error, UsageError) and (has_flags or source.concrete_function is not None):
+            raise  # the fault may lie with the flags
+        found.problems.append(Problem(None, None, str(error)))
+        return found
+    _describe_source(found, model, outline)
+    _try_conversion(found, model, options, is_opset_given)
+    return found
+
+
+def _has_target(options: Options) -> bool:
+    return bool(options.targets or options.max_rank)
+
+
+def _describe_source(found: Inspection, model: SourceModel, outline: Outline) -> None:
+    graphs = [model.nodes, *(function.nodes for function in model.functions.values())]
+    nodes = [node for graph in graphs for node in graph.values()]
+    values = {id(value): value for node in nodes if isinstance(value := node.attrs.get("value"), np.ndarray)}
+    inner = InnerTensors(model.nodes, model.functions)
+    inputs = [TensorOutline(source.name, source.dtype, source.shape) for source in model.inputs]
+    outputs = [
+        TensorOutline(name, _dtype_of(model, ref), model.output_shapes.get(name))
+        for name, ref in model.outputs.items()
+    ]
+    found.files, found.interface = model.provenance.files, SignatureOutline(inputs, outputs)
+    found.ops = outline.ops if outline.has_own_ops else Counter(node.op for node in nodes)
+    found.weights = sum(value.size for value in values.values())
+    # A call and its results are only the way into a function.
+    cuttable = [
+        name for name in (*model.nodes, *inner.origins) if inner.nodes[name].op not in ("NoOp", "Const")
+    ]
+    found.tensors = (
+        [inner.shortest(name) for name in cuttable] if not outline.has_own_ops or outline.needs_keras else []
+    )
+
+
+def _dtype_of(model: SourceModel, ref: Ref) -> DType | None:
+    node = model.nodes.get(ref.node)
+    signature = signature_of(node.op) if node else None
+    dtypes = signature.output_dtypes(node.attrs) if node and signature else []
+    return dtypes[ref.output] if ref.output < len(dtypes) else None
+
+
+def _try_conversion(found: Inspection, model: SourceModel, options: Options, is_opset_given: bool) -> None:
+    target, notes = target_for(options), list(model.notes)
+    if unknown := [source.name for source in model.inputs if source.shape is None]:
+        found.problems.append(Problem(None, None, rank_request("input", unknown)))
+    while True:
+        try:
+            b = _converted(model, options, target, checks_ranks=not unknown)
+        except InternalError:
+            raise
+        except Flow2OnnxError as error:
+            errors = (
+                [obstacle.error for obstacle in error.obstacles] if isinstance(error, Refusal) else [error]
+            )
+            needed = max((each.needed for each in errors if isinstance(each, OpsetError)), default=0)
+            if needed > options.opset and not is_opset_given:
+                options = replace(options, opset=needed)
+                continue
+            found.problems += _problems_of(error, model, options)
+            if _has_target(options):
+                found.problems += _behind_missing_ops(model, options, target, found.problems)
+        else:
+            result, notes = describe(b.model, [], 0, False, Layout()), b.model.notes
+            found.interface = SignatureOutline(_outlines(result.inputs), _outlines(result.outputs))
+        break
+    found.opset = options.opset
+    found.notes += notes
+
+
+def _outlines(tensors: Sequence[Tensor]) -> list[TensorOutline]:
+    return [TensorOutline(t.name, t.dtype, None if t.shape is None else tuple(t.shape)) for t in tensors]
+
+
+def _converted(model: SourceModel, options: Options, target: Target, *, checks_ranks: bool) -> Builder:
+    """The optimizer runs only where the outcome can depend on it."""
+    b = translate(
+        with_decoded_inputs(model) if options.decoded_inputs else model,
+        options.opset,
+        target,
+        custom_ops=options.custom_ops,
+        keep_unsupported=options.keep_unsupported,
+        domains=options.domains,
+    )
+    if _has_target(options) or any(value.known_shape is None for value in b.model.graph.outputs):
+        optimize(b, passes=passes_for(target.max_rank, options.optimize))
+        lower(b, target)
+    if checks_ranks:
+        require_ranks(b, model.output_shapes, {})
+    return b
+
+
+def _problems_of(error: Flow2OnnxError, model: SourceModel, options: Options) -> list[Problem]:
+    if isinstance(error, Refusal):
+        return [Problem(obstacle.op, obstacle.node, str(obstacle.error)) for obstacle in error.obstacles]
+    return [Problem(None, None, str(error)), *_without_handlers(model, options)]
+
+
+def _without_handlers(model: SourceModel, options: Options) -> Iterable[Problem]:
+    """What can still be said if translation stopped before it reached the ops."""
+    inner, known = (
+        InnerTensors(model.nodes, model.functions),
+        registered_ops().keys() | options.custom_ops.keys(),
+    )
+    for name, node in inner.nodes.items():
+        has_result = (signature := signature_of(node.op)) is None or signature.outputs
+        is_plumbing = node.op.removeprefix("Ref") in _V1_CONTROL_FLOW or node.op.startswith("Placeholder")
+        if node.op not in known and has_result and not is_plumbing and not options.keep_unsupported:
+            yield Problem(node.op, inner.shortest(name), NO_HANDLER)
+
+
+def _behind_missing_ops(
+    model: SourceModel, options: Options, target: Target, known: Sequence[Problem]
+) -> list[Problem]:
+    """What the target refuses of the rest, with the ops that cannot be converted kept as they are."""
+    kept = {problem.op: "" for problem in known if problem.op and problem.reason == NO_HANDLER}
+    if not kept:
+        return []
+    try:
+        _converted(
+            model, replace(options, custom_ops={**options.custom_ops, **kept}), target, checks_ranks=False
+        )
+    except Refusal as refusal:
+        nodes = {problem.node for problem in known}
+        return [problem for problem in _problems_of(refusal, model, options) if problem.node not in nodes]
+    except Flow2OnnxError:
+        pass  # a kept op's result has no shape, which its readers may need
+    return []

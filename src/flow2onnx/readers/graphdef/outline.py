@@ -1,0 +1,25 @@
+"""The outline of a graph that has no signature."""
+
+from collections import Counter
+from pathlib import Path
+
+from flow2onnx.options import Source
+from flow2onnx.readers.graphdef.interface import describe_input
+from flow2onnx.readers.graphdef.nodes import PLACEHOLDERS, Graph
+from flow2onnx.readers.outline import Outline, SignatureOutline, TensorOutline
+from flow2onnx.readers.protobuf.messages import read_message
+from flow2onnx.readers.protobuf.schema import Message
+from flow2onnx.readers.source import Ref
+
+
+def outline(source: Source) -> Outline:
+    return outline_of_graph(read_message("GraphDef", source.path), source.path)
+
+
+def outline_of_graph(graph_def: Message, path: Path) -> Outline:
+    graph = Graph(graph_def)
+    fed = [describe_input(graph, Ref(name)) for name in graph.with_op(*PLACEHOLDERS)]
+    inputs = [TensorOutline(item.name, item.dtype, item.shape) for item in fed]
+    return Outline(
+        [path], interface=SignatureOutline(inputs), ops=Counter(node.op for node in graph_def.node)
+    )

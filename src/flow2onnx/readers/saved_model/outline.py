@@ -1,0 +1,30 @@
+"""The outline of a SavedModel: its signatures and its tags."""
+
+from flow2onnx.options import Source
+from flow2onnx.readers.interface import listing
+from flow2onnx.readers.outline import Outline, SignatureOutline, TensorOutline
+from flow2onnx.readers.protobuf.messages import read_message
+from flow2onnx.readers.protobuf.schema import Message
+from flow2onnx.readers.protobuf.values import decode_dtype, decode_shape
+from flow2onnx.readers.saved_model.interface import plain_tensors
+from flow2onnx.readers.saved_model.reader import choose_meta_graph, find_main_file, signatures_of
+
+
+def outline(source: Source) -> Outline:
+    main_file = find_main_file(source.path)
+    saved_model = read_message("SavedModel", main_file)
+    meta = choose_meta_graph(saved_model, source.tags, main_file)
+    signatures = {
+        name: SignatureOutline(_tensors(signature.inputs), _tensors(signature.outputs))
+        for name, signature in sorted(signatures_of(meta).items(), key=lambda pair: pair[0])
+    }
+    tags = [repr(",".join(other.meta_info_def.tags)) for other in saved_model.meta_graphs]
+    notes = [f"--tag chooses among its graphs: {listing(tags)}"] if len(tags) > 1 else []
+    return Outline([main_file], signatures, notes=notes)
+
+
+def _tensors(side: Message) -> list[TensorOutline]:
+    return [
+        TensorOutline(name, decode_dtype(info.dtype) if info.dtype else None, decode_shape(info.tensor_shape))
+        for name, info in plain_tensors(side)[0].items()
+    ]
