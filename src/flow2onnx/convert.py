@@ -9,7 +9,7 @@ from flow2onnx.api.conversions import (
     from_saved_model,
     from_tflite,
 )
-from flow2onnx.cli.convert import COMMAND
+from flow2onnx.cli.main import main
 
 __all__ = [
     "from_file",
@@ -19,9 +19,8 @@ __all__ = [
     "from_keras",
     "from_saved_model",
     "from_tflite",
+    "main",
 ]
-
-main = COMMAND.main
 
 if __name__ == "__main__":
     main()

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from flow2onnx.cli import terminal
 from flow2onnx.cli.flags import Parser, idle_flags
@@ -41,7 +41,8 @@ class _Signalled(KeyboardInterrupt):
 
 class Command(NamedTuple):
     parser: Callable[[], Parser]
-    action: Callable[[Namespace, Progress], Report]
+    action: Callable[[Namespace, Progress], Any]
+    finish: Callable[[Any, Namespace, float], int] | None = None  # shows the action's result, if no Report
 
     def main(self) -> NoReturn:
         """Run as the whole process."""
@@ -64,7 +65,7 @@ class Command(NamedTuple):
             args = self.parser().parse(words)
             with terminal.progress() as progress:
                 report = self.action(args, progress)
-            return _finish(report, args, time.perf_counter() - start)
+            return (self.finish or _finish)(report, args, time.perf_counter() - start)
         except (Exception, KeyboardInterrupt) as error:
             return _fail(error, args, time.perf_counter() - start)
 
@@ -99,8 +100,8 @@ def _finish(report: Report, args: Namespace, seconds: float) -> int:
     try:
         terminal.show(summary_lines(report, seconds, verbose=bool(args.verbose)), sys.stdout)
         terminal.show(verdict_lines(report, verbose=bool(args.verbose)), sys.stderr if code else sys.stdout)
-    except BrokenPipeError:  # as under `| head`: the work is done, and the flush at exit must not fail too
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
+        terminal.drop_output()
     if code == Exit.NOT_VERIFIED:
         terminal.show_error("--require-verified was given")
     return code
@@ -118,7 +119,9 @@ def _fail(error: BaseException, args: Namespace, seconds: float) -> int:
     terminal.show_error(message)
     if args.report:
         with suppress(Flow2OnnxError, OSError):
-            _report_failure(args.report, report_json(code, seconds, None, message))
+            _report_failure(
+                args.report, report_json(code, seconds, None, message, getattr(error, "obstacles", ()))
+            )
     return code
 
 

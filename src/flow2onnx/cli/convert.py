@@ -20,9 +20,11 @@ if TYPE_CHECKING:
 _NAMELESS_FILES = ("saved_model.pb", "saved_model.pbtxt", "model.json")
 
 
-def _parser() -> flags.Parser:
+def make_parser() -> flags.Parser:
     parser = flags.Parser(
-        "flow2onnx", "MODEL [--output FILE] [options]", "Convert a TensorFlow model to ONNX, and verify it."
+        "flow2onnx",
+        "MODEL [--output FILE] [options]",
+        "Convert a TensorFlow model to ONNX, and verify it. `flow2onnx inspect MODEL` shows what it holds.",
     )
     parser.add_argument("--version", action="version", version=f"flow2onnx {__version__}")
     flags.add_source_flags(parser)
@@ -60,7 +62,7 @@ def _domain_versions(text: str) -> dict[str, int]:
     return {domain: int(version) for domain, _, version in pairs}
 
 
-def _options(args: argparse.Namespace) -> Options:
+def options_of(args: argparse.Namespace) -> Options:
     return replace(
         flags.options_of(args),
         opset=args.opset,
@@ -83,7 +85,7 @@ def _default_name(model: Path) -> str:
 
 
 def _convert(args: argparse.Namespace, progress: Progress) -> Report:
-    location, options = flags.source_of(args), _options(args)
+    location, options = flags.source_of(args), options_of(args)
     from flow2onnx.load import read
     from flow2onnx.pipeline import convert
 
@@ -98,4 +100,4 @@ def _convert(args: argparse.Namespace, progress: Progress) -> Report:
     return convert(source, args.output, options, flags.settings_of(args, location), progress)
 
 
-COMMAND = Command(_parser, _convert)
+COMMAND = Command(make_parser, _convert)

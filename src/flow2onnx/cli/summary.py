@@ -13,6 +13,7 @@ from flow2onnx.cli.terminal import Line
 
 if TYPE_CHECKING:
     from flow2onnx.report import Report, Result, Tensor
+    from flow2onnx.translate.problems import Obstacle
 
 REPORT_VERSION = 1
 REPORT_START = b'{\n  "flow2onnx_report": '
@@ -25,18 +26,22 @@ def summary_lines(report: Report, seconds: float, *, verbose: bool) -> Iterator[
     if result := report.result:
         files = " and ".join(str(_short(file)) for file in result.files)
         yield Line(
-            f"wrote {files}", f" ({_size(result.size)}, opset {result.opset}) in {seconds:.1f} s", "bold"
+            f"wrote {files}",
+            f" ({readable_size(result.size)}, opset {result.opset}) in {seconds:.1f} s",
+            "bold",
         )
-        yield from _rows("inputs", _tensors(result.inputs, verbose))
-        yield from _rows("outputs", _tensors(result.outputs, verbose))
-        yield from _rows("nodes", _nodes(result, report.ops_before, verbose))
+        yield from labelled_rows("inputs", _tensors(result.inputs, verbose))
+        yield from labelled_rows("outputs", _tensors(result.outputs, verbose))
+        yield from labelled_rows("nodes", _nodes(result, report.ops_before, verbose))
         left = f"{result.ops.get('Transpose', 0)} left"
-        yield from _rows("transposes", [left, *result.layout.explanations, *result.layout.advice])
+        yield from labelled_rows("transposes", [left, *result.layout.explanations, *result.layout.advice])
         if verbose and result.declined:
-            yield from _rows("declined", result.declined)
+            yield from labelled_rows("declined", result.declined)
         if report.precision:
-            for label, texts in precision_rows(report.precision, result.size, _size, verbose=verbose).items():
-                yield from _rows(label, texts)
+            for label, texts in precision_rows(
+                report.precision, result.size, readable_size, verbose=verbose
+            ).items():
+                yield from labelled_rows(label, texts)
     for note in report.notes:
         yield Line("note: ", note, "cyan")
 
@@ -56,11 +61,18 @@ def verdict_lines(report: Report, *, verbose: bool) -> Iterator[Line]:
         yield Line("", f"  {sentence}")
 
 
-def report_json(exit_code: int, seconds: float, report: Report | None, error: str | None = None) -> bytes:
+def report_json(
+    exit_code: int,
+    seconds: float,
+    report: Report | None,
+    error: str | None = None,
+    obstacles: Sequence[Obstacle] = (),
+) -> bytes:
     content: dict[str, Any] = {
         "flow2onnx_report": REPORT_VERSION,
         "exit_code": exit_code,
         "error": error,
+        "obstacles": [{"op": each.op, "node": each.node, "reason": str(each.error)} for each in obstacles],
         "seconds": round(seconds, 3),
     }
     if report:
@@ -90,7 +102,7 @@ def _verification(report: Report) -> dict[str, Any]:
     }
 
 
-def _rows(label: str, texts: Sequence[str]) -> Iterator[Line]:
+def labelled_rows(label: str, texts: Sequence[str]) -> Iterator[Line]:
     for index, text in enumerate(texts or ["none"]):
         yield Line(f"  {'' if index else label:12}", text)
 
@@ -117,7 +129,7 @@ def _nodes(result: Result, before: Mapping[str, int] | None, verbose: bool) -> l
     return [f"{op:{width}} {old:>7} {new:>7}" for op, old, new in table]
 
 
-def _size(count: int) -> str:
+def readable_size(count: int) -> str:
     units = [(10**9, "GB"), (10**6, "MB"), (10**3, "kB")]
     return next((f"{count / size:.1f} {unit}" for size, unit in units if count >= size), f"{count} bytes")
 

@@ -1,5 +1,6 @@
 """All that reaches the terminal passes through here, so that text from a model stays text."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -27,6 +28,11 @@ def show(lines: Iterable[Line], stream: TextIO) -> None:
     else:
         stream.writelines(f"{head}{rest}\n" for head, rest, _ in safe)
     stream.flush()
+
+
+def drop_output() -> None:
+    """After a broken pipe, as under `| head`: the work is done, and the flush at exit must not fail too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def show_error(message: str) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from flow2onnx.errors import Flow2OnnxError, ModelError, OpsetError, UnsupportedError
+from flow2onnx.readers.inner_tensors import InnerTensors
+from flow2onnx.readers.source import SourceModel
 
 NO_HANDLER = "no handler; write one as a plug-in (--plugin), or keep it as a custom op (--custom-ops)"
 
@@ -49,9 +51,13 @@ def obstacles_behind(outcomes: Iterable[object]) -> list[Obstacle]:
     return obstacles
 
 
-def raise_if_blocked(outcomes: Iterable[object]) -> None:
+def raise_if_blocked(outcomes: Iterable[object], source: SourceModel | None = None) -> None:
+    """With `source`, each node gets a name that --inputs and --outputs take."""
     if not (obstacles := obstacles_behind(outcomes)):
         return
+    if source:
+        inner = InnerTensors(source.nodes, source.functions)
+        obstacles = [each._replace(node=inner.name_of(each.path, each.node)) for each in obstacles]
     groups: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for op, node, error, _ in obstacles:
         groups[op, str(error)][node] = None

@@ -58,6 +58,7 @@ def translate(
     `custom_ops` keeps ops as they are, each in the domain given; `keep_unsupported` does that for every op
     without a handler. `domains` gives the versions of such domains.
     """
+    as_read = source
     source = with_explicit_iterators(with_random_seeds(with_structured_control_flow(source)))
     source = with_stablehlo(source, handler_for)
     check_limits(source)
@@ -74,7 +75,9 @@ def translate(
             break
         states, changing = lasting, changing | translator.effects.writes
     names = [*source.outputs, *(state.next_name for state in states)]
-    _add_outputs(b, dict(zip(names, [*results, *(after for _, after in ends)])))
+    outputs = dict(zip(names, [*results, *(after for _, after in ends)]))
+    raise_if_blocked(outputs.values(), as_read)
+    _add_outputs(b, outputs)
     if states:
         b.note(state_note(states))
     if any(node.subgraphs for node in b.graph.nodes):
@@ -93,7 +96,6 @@ def find_obstacles(source: SourceModel, opset: int, runtime: Runtime, **keywords
 
 
 def _add_outputs(b: Builder, results: Mapping[str, Outcome]) -> None:
-    raise_if_blocked(results.values())
     for name, result in results.items():
         assert not isinstance(result, Flow2OnnxError)
         b.output(result if isinstance(result, Value) else result.as_output(b, name), name)
