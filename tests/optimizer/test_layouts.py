@@ -36,6 +36,10 @@ def scanned(b, x):
     return b.loop(body, [], count=b.dim(x, 0))[0]
 
 
+def convnext_block(b, x):
+    return x + b.op("LayerNormalization", x, weights(6), axis=3) @ weights(6, 24) @ weights(24, 6)
+
+
 def branched(b, x):
     return b.cond(b.reduce("Sum", x) > 0, lambda: [conv(b, x, 6, 1)], lambda: [x * 2])[0]
 
@@ -87,6 +91,7 @@ test_rewrites = rewrite_table([
     between("reshape across channels", lambda b, x: b.reshape(x, [-1, 6, 12, 4]), Transpose=2),
     between("dense on channels", lambda b, x: b.op("Relu", x @ weights(6, 5) + weights(5)), Conv=3, Add=0),
     between("dense on channels of a sequence", lambda b, x: x @ weights(6, 5), ["n", 3, 9], MatMul=0),
+    between("dense after a normalization", convnext_block, Transpose=2, MatMul=0),
     between("not a product of two tensors", lambda b, x: x @ b.reduce("Sum", x, [0, 2]),
             Transpose=2, Conv=2),
     Rewrite("not dense away from convolutions",

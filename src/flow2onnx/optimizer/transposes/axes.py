@@ -56,6 +56,7 @@ class AxisMap:
     outputs: list[Labels]
     adjust: Adjust
     accepts: Callable[[Order], bool] = lambda order: True
+    is_fast: Callable[[Order], bool] = lambda order: True
     # For an op that some runtimes take only channels-first: whether an order is that.
     is_portable: Callable[[Order], bool] | None = None
 
@@ -279,6 +280,8 @@ def _matmul(b: Builder, node: Node) -> AxisMap | None:
         result = _alike(node, _as_convolution)
         may_convolve = _may_be_a_convolution(node)
         result.accepts = lambda order: _keeps_last(1)(order) or (may_convolve and order[1] == len(order) - 1)
+        if may_convolve:  # onnxruntime adds a convolution's bias and activation in the same pass
+            result.is_fast = lambda order: not _keeps_last(1)(order)
     elif node[0].rank == node[1].rank > 3:
         result = _alike(node, lambda op: None, inputs=(0, 1))
         result.accepts = _keeps_last(2)

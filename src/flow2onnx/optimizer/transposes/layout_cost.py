@@ -37,7 +37,12 @@ class Site:
     penalty: int = 0  # for an order that not every runtime takes
 
     def cost(self, order: Order) -> int:
-        return self.penalty if self.axes and self.axes.is_portable and not self.axes.is_portable(order) else 0
+        """Beyond the transposes. A slow order counts as transposing half of the result."""
+        if self.axes is None:
+            return 0
+        if self.axes.is_portable:
+            return 0 if self.axes.is_portable(order) else self.penalty
+        return 0 if self.axes.is_fast(order) else _bytes(self.node.output) // 2
 
 
 @dataclass(eq=False)
@@ -117,8 +122,7 @@ class Problem:
         if root not in self.tensors:
             if is_stored(root):
                 return None
-            size = _count(root) * root.dtype.itemsize
-            cost = (size + _NODE_BYTES) * _LOOP_ROUNDS ** _loop_depth(root.graph)
+            cost = _bytes(root) + _NODE_BYTES * _rounds(root.graph)
             units = frozenset(axis for axis, dim in enumerate(root.shape) if dim == 1)
             self.tensors[root] = Tensor(root, cost, units, tuple(range(root.rank)))
         return self.tensors[root], through
@@ -179,15 +183,22 @@ def _count(value: Value, first_axis: int = 0) -> int:
     return math.prod(max(typical(dim), 1) for dim in (value.known_shape or ())[first_axis:])
 
 
+def _bytes(value: Value) -> int:
+    """Over all the rounds of the loops around it."""
+    return _count(value) * value.dtype.itemsize * _rounds(value.graph)
+
+
 def _work(node: Node) -> int:
     """A rough time for the node, in bytes that could be transposed meanwhile."""
-    per_element = node.output.dtype.itemsize
+    products = 0
     if node.op == "Conv":
-        per_element += _count(node[1], 1) // _PRODUCTS_PER_BYTE
+        products = _count(node.output) * _count(node[1], 1)
     elif node.op in ("Gemm", "MatMul"):
-        per_element += _count(node[0], -1) // _PRODUCTS_PER_BYTE
-    return int(_count(node.output) * per_element * _LOOP_ROUNDS ** _loop_depth(node.graph))
+        products = _count(node.output) * _count(node[0], -1)
+    return _bytes(node.output) + products * _rounds(node.graph) // _PRODUCTS_PER_BYTE
 
 
-def _loop_depth(graph: Graph | None) -> int:
-    return bool(graph.inputs) + _loop_depth(graph.parent) if graph and graph.parent else 0
+def _rounds(graph: Graph | None) -> int:
+    if graph is None or graph.parent is None:
+        return 1
+    return _rounds(graph.parent) * (_LOOP_ROUNDS if graph.inputs else 1)

@@ -111,9 +111,8 @@ def _switch_the_best(proposal: Proposal) -> dict[Site, Order]:
             _add_cost(network, vertices, proposal, tensor, tensor.in_memory, tensor.cost)
         _add_cost(network, vertices, proposal, tensor, tuple, RESHAPE_COST + tensor.cost * (not tensor.units))
     for site, vertex in vertices.items():
-        if site.penalty:
-            network.edge(vertex, SINK, site.cost(site.order))
-            network.edge(SOURCE, vertex, site.cost(proposal[site]))
+        if gain := site.cost(site.order) - site.cost(proposal[site]):
+            network.edge(*((vertex, SINK) if gain > 0 else (SOURCE, vertex)), abs(gain))
     sink_side = network.sink_side()
     former = {site: site.order for site, vertex in vertices.items() if vertex in sink_side}
     # The network never underrates a choice and rates "no change" exactly; the smallest cut changes nothing
