@@ -9,13 +9,15 @@ from flow2onnx.errors import InternalError, UnsupportedError
 from flow2onnx.optimizer.clean_up import clean_up
 from flow2onnx.optimizer.control_flow import simplify_control_flow
 from flow2onnx.optimizer.fusions.activations import fuse_activations
-from flow2onnx.optimizer.fusions.affine import fold_affine
+from flow2onnx.optimizer.fusions.affine import fold_affine, fuse_products
+from flow2onnx.optimizer.fusions.attention import fuse_attention
 from flow2onnx.optimizer.fusions.dilation import fuse_dilated_convolutions
 from flow2onnx.optimizer.fusions.normalization import fuse_normalizations
 from flow2onnx.optimizer.fusions.pads import fold_padding
 from flow2onnx.optimizer.fusions.quantized import choose_quantized_forms, move_integers
 from flow2onnx.optimizer.fusions.rearrangements import fuse_rearrangements
 from flow2onnx.optimizer.fusions.recurrent import fuse_recurrent_layers
+from flow2onnx.optimizer.fusions.spelled_dilation import fuse_spelled_dilations
 from flow2onnx.optimizer.needless_work import drop_needless_work
 from flow2onnx.optimizer.raising import raise_spelled_out_ops
 from flow2onnx.optimizer.ranks import limit_rank
@@ -34,31 +36,34 @@ class Pass(NamedTuple):
 
 
 _TIDY = Rules(simplify_control_flow, merge_transposes, collapse_reshapes, clean_up, drop_needless_work)
-_FOLD = Rules(sink_squeezes, fold_padding, fold_affine, fuse_rearrangements, _TIDY)
+_FOLD = Rules(sink_squeezes, fold_padding, fold_affine, fuse_products, fuse_rearrangements, _TIDY)
 _EXPAND_BLOCK_OPS = Pass("expand block ops", expand_block_ops)
+_FUSE_ATTENTION = Pass("fuse attention", fuse_attention)
 
 PASSES = (
+    Pass("fuse flattened products", fuse_products),  # before their reshapes merge with others
     Pass("clean up", Rules(_TIDY, raise_spelled_out_ops)),
     Pass("move quantized integers", Rules(move_integers, _TIDY)),
     Pass("fuse normalizations and activations", Rules(fuse_normalizations, fuse_activations)),
     Pass("fuse recurrent layers", fuse_recurrent_layers),
-    Pass("fuse dilated convolutions", fuse_dilated_convolutions),
+    Pass("fuse dilated convolutions", Rules(fuse_dilated_convolutions, fuse_spelled_dilations)),
     _EXPAND_BLOCK_OPS,
     Pass("fold into convolutions and products", _FOLD),
     Pass("choose layouts", TransposeOptimizer()),
     Pass("absorb transposes", Rules(absorb_transposes, _FOLD)),
     Pass("choose runtime forms", Rules(choose_runtime_forms, collapse_reshapes)),
     Pass("choose quantized forms", Rules(choose_quantized_forms, collapse_reshapes)),
+    _FUSE_ATTENTION,  # last, since the others would respell it
 )
 
 
 def passes_for(max_rank: int | None, optimizing: bool = True) -> Sequence[Pass]:
-    return (*(PASSES if optimizing else ()), *_rank_passes(max_rank))
+    return _with_rank_limit(PASSES if optimizing else (), max_rank)
 
 
 def optimize(b: Builder, max_rank: int | None = None, passes: Sequence[Pass] = PASSES) -> None:
     """Run the passes. With `max_rank`, leave no tensor with more dims than that, or refuse the model."""
-    for step in (*passes, *_rank_passes(max_rank)):
+    for step in _with_rank_limit(passes, max_rank):
         try:
             step.run(b)
         except (UnsupportedError, MemoryError):
@@ -70,6 +75,8 @@ def optimize(b: Builder, max_rank: int | None = None, passes: Sequence[Pass] = P
             ) from error
 
 
-def _rank_passes(max_rank: int | None) -> Sequence[Pass]:
-    limit = max_rank and Pass("limit the rank", partial(limit_rank, limit=max_rank))
-    return (_EXPAND_BLOCK_OPS, limit) if limit else ()
+def _with_rank_limit(passes: Sequence[Pass], max_rank: int | None) -> Sequence[Pass]:
+    if max_rank is None:
+        return passes
+    kept = [step for step in passes if step is not _FUSE_ATTENTION or max_rank >= 4]
+    return (*kept, _EXPAND_BLOCK_OPS, Pass("limit the rank", partial(limit_rank, limit=max_rank)))

@@ -81,6 +81,25 @@ def mean_with_equal_weights(b: Builder, node: Node) -> Value | None:
     return b.op("ReduceMean", total[0], **total.attrs) if is_mean and total[0].dtype.kind == "f" else None
 
 
+@clean_up.rule("And")
+def and_true(b: Builder, node: Node) -> Value | None:
+    """Expand(True, shape) & x  ->  Expand(x, shape), which the next op can often broadcast by itself"""
+    for ones, x in (node.operands, node.operands[::-1]):
+        if ones.is_const and ones.array().all():
+            return b.expand(x, b.shape(ones))
+        if (expand := ones.made_by("Expand")) and expand[0].is_const and expand[0].known_shape == ():
+            return b.expand(x, expand[1]) if expand[0].item() else None
+    return None
+
+
+@clean_up.rule("Softmax", "LogSoftmax")
+def softmax_of_shifted(b: Builder, node: Node) -> Value | None:
+    """Softmax(x + 1e-9)  ->  Softmax(x). A large shift stays, since it rounds x."""
+    add = node[0].made_by("Add")
+    shift = scalar(add[1]) if add and ranks_known(add) and add[0].shape == node[0].shape else None
+    return b.op(node.op, add[0], **node.attrs) if add and shift is not None and abs(shift) < 1e-6 else None
+
+
 @clean_up.rule("Not")
 def double_negation(b: Builder, node: Node) -> Value | None:
     """Not(Not(x))  ->  x"""

@@ -15,13 +15,42 @@ class Factor:
     size: Dim  # never 1
 
 
+Axes = list[list[Factor]]
+
+
+def factors_of(shape: Shape) -> Axes:
+    return [[Factor(dim)] if dim != 1 else [] for dim in shape]
+
+
 @dataclass
 class Movement:
     """Each axis of `source`, and of the result, is a list of factors, outermost first."""
 
     source: Value
-    before: list[list[Factor]]
-    after: list[list[Factor]]
+    before: Axes
+    after: Axes
+
+    @classmethod
+    def of(cls, source: Value, axes: Axes) -> "Movement":
+        return cls(source, axes, [list(axis) for axis in axes])
+
+    def follow(self, step: Node) -> bool:
+        """Add one op to the run. Tells whether it only regroups and reorders whole factors."""
+        perm, size = step.attrs.get("perm"), step.attrs.get("blocksize", 0)
+        if step.op == "SpaceToDepth":
+            (n, c, _, _), (_, _, h, w) = step[0].shape, step.output.shape
+            split, perm = (n, c, h, size, w, size), (0, 3, 5, 1, 2, 4)
+        elif step.op == "DepthToSpace":
+            (n, _, h, w), c = step[0].shape, step.output.shape[1]
+            if step.attrs.get("mode", "DCR") == "DCR":
+                split, perm = (n, size, size, c, h, w), (0, 3, 4, 1, 5, 2)
+            else:
+                split, perm = (n, c, size, size, h, w), (0, 1, 4, 2, 5, 3)
+        if size and not self._reshape(split):
+            return False
+        if perm is not None:
+            self.after = [self.after[axis] for axis in perm]
+        return step.op == "Transpose" or self._reshape(step.output.shape)
 
     def _reshape(self, shape: Shape) -> bool:
         remaining = [factor for axis in self.after for factor in axis]
@@ -54,15 +83,5 @@ def movements_into(node: Node) -> list[Movement]:
             break
         run.insert(0, inner)
     starts = [start for start in range(len(run) - 1) if any(step.op == "Transpose" for step in run[start:])]
-    return [movement for start in starts if (movement := _trace(run[start:]))]
-
-
-def _trace(run: list[Node]) -> Movement | None:
-    before = [[Factor(dim)] if dim != 1 else [] for dim in run[0][0].shape]
-    movement = Movement(run[0][0], before, [list(axis) for axis in before])
-    for step in run:
-        if step.op == "Transpose":
-            movement.after = [movement.after[axis] for axis in step.attrs["perm"]]
-        elif not movement._reshape(step.output.shape):
-            return None
-    return movement
+    movements = {start: Movement.of(run[start][0], factors_of(run[start][0].shape)) for start in starts}
+    return [movement for start, movement in movements.items() if all(map(movement.follow, run[start:]))]

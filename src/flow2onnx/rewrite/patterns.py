@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from flow2onnx.builder import op_kinds
 from flow2onnx.ir import Node, Value
+from flow2onnx.ir.edits import dependencies
 
 Perm = tuple[int, ...]
 
@@ -63,6 +64,16 @@ def ranks_known(*nodes: Node) -> bool:
 def constant_parameters(node: Node) -> bool:
     """Whether all inputs but the first are constants."""
     return all(value.is_const for value in node.operands[1:])
+
+
+def depends_on(value: Value, nodes: set[Node]) -> bool:
+    """Whether one of `nodes` must run before `value` is there."""
+    pending, seen = [value], set()
+    while pending:
+        if (producer := pending.pop().node) and producer not in seen:
+            seen.add(producer)
+            pending += dependencies(producer)
+    return not nodes.isdisjoint(seen)
 
 
 def is_beside_convolution(node: Node) -> bool:

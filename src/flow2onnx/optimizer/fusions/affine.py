@@ -21,6 +21,7 @@ from flow2onnx.rewrite.patterns import (
 )
 
 fold_affine = Rules()
+fuse_products = Rules()
 
 # In float16 a folded weight would round a second time, or overflow.
 _PRECISE = (FLOAT32, FLOAT64)
@@ -188,7 +189,7 @@ def matmul_as_gemm(b: Builder, node: Node) -> Value | None:
     return b.op("Gemm", node[0], node[1]) if is_2d and is_float(node[0].dtype) else None
 
 
-@fold_affine.rule("Reshape")
+@fuse_products.rule("Reshape")
 def flattened_product(b: Builder, node: Node) -> Value | None:
     """Reshape(Gemm(Reshape(x, [rows, k]), W, B), [..., n])  ->  MatMul(x, W) + B"""
     product = sole(node[0], "Gemm", "MatMul")

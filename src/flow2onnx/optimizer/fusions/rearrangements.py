@@ -9,14 +9,13 @@ from flow2onnx.builder import Builder, op_kinds
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dims import product
-from flow2onnx.optimizer.movement import Factor, movements_into
+from flow2onnx.optimizer.movement import Axes, movements_into
 from flow2onnx.optimizer.reshapes import change_unit_axes, reshape_simply, without_units
 from flow2onnx.rewrite import Rules
 from flow2onnx.rewrite.patterns import Perm, inverse, ranks_known, sole
 
 fuse_rearrangements = Rules()
 
-Axes = list[list[Factor]]
 # In any other layout the op would need a transpose on either side, where the reshapes need one in all.
 _IMAGE_LAYOUTS = ((0, 1, 2, 3), (0, 3, 1, 2))
 
@@ -173,7 +172,7 @@ def upsampling_twice(b: Builder, node: Node) -> Value | None:
     """Resize(Resize(x, s), t)  ->  Resize(x, s * t), also if axes of size 1 come or go between the two"""
     between = sole(node[0], *op_kinds.RESHAPES)
     inner = sole(between[0] if between else node[0], "Resize")
-    if inner is None or not _is_upsampling(inner) or not _is_upsampling(node):
+    if inner is None or not is_upsampling(inner) or not is_upsampling(node):
         return None
     if between is None:
         return _upsample(b, inner[0], inner[2].array() * node[2].array())
@@ -192,7 +191,7 @@ def _upsample(b: Builder, x: Value, scales: np.ndarray) -> Value:
     return b.op("Resize", x, None, scales, **_REPEATING)
 
 
-def _is_upsampling(node: Node) -> bool:
+def is_upsampling(node: Node) -> bool:
     scales = node.optional(2)
     is_plain = node.attrs == _REPEATING and len(node.inputs) == 3 and scales is not None and scales.is_const
     return is_plain and not (node[2].array() % 1).any()

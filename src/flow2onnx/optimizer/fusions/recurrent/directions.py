@@ -4,9 +4,9 @@ from flow2onnx.builder import Builder
 from flow2onnx.builder.builder import END
 from flow2onnx.builder.shape_rules import FAR
 from flow2onnx.ir import Graph, Node, Value
-from flow2onnx.ir.edits import dependencies, remove_if_unused, replace_uses, sort_nodes
+from flow2onnx.ir.edits import remove_if_unused, replace_uses, sort_nodes
 from flow2onnx.rewrite import Rules
-from flow2onnx.rewrite.patterns import behind_transposes, ranks_known
+from flow2onnx.rewrite.patterns import behind_transposes, depends_on, ranks_known
 
 cancel_flips = Rules()
 join_directions = Rules()
@@ -56,7 +56,7 @@ def pair_directions(b: Builder, graph: Graph) -> None:
         attrs = frozenset(item for item in node.attrs.items() if item[0] != "direction")
         key = node.op, node[0], node.optional(_LENGTHS), len(node.outputs), attrs
         other = waiting.pop((*key, direction != "forward"), None)
-        if other is None or _depends_on(node, other):
+        if other is None or any(depends_on(value, {other}) for value in node.operands[1:]):
             waiting[*key, direction == "forward"] = node
         else:
             with b.inside(graph):
@@ -64,15 +64,6 @@ def pair_directions(b: Builder, graph: Graph) -> None:
             has_paired = True
     if has_paired:
         sort_nodes(graph)
-
-
-def _depends_on(node: Node, other: Node) -> bool:
-    pending, seen = node.operands[1:], set()
-    while pending:
-        if (producer := pending.pop().node) and producer not in seen:
-            seen.add(producer)
-            pending += dependencies(producer)
-    return other in seen
 
 
 def _pair(b: Builder, forward: Node, backward: Node) -> None:
