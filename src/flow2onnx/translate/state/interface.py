@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain, count
 from typing import NamedTuple
 
 from flow2onnx.builder import Builder
@@ -43,8 +44,8 @@ def name_states(source: SourceModel, variables: Sequence[Variable]) -> list[Stat
         name = resource_key(node)
         if name == node.name and not node.attrs.get("shared_name"):
             name = node.attrs.get("debug_name", "").rstrip("/") or name
-        while taken & {name, f"{name}_next"}:
-            name += "_"
+        spellings = chain([name], (f"{name}_{n}" for n in count(1)))
+        name = next(each for each in spellings if taken.isdisjoint([each, f"{each}_next"]))
         states.append(State(name, variable))
         taken |= {name, states[-1].next_name}
     return states

@@ -46,7 +46,7 @@ def joined(b: Builder, first: ByteStrings, second: ByteStrings) -> ByteStrings:
 
 def _up_to_nul(b: Builder, strings: Value) -> ByteStrings:
     indices, single_bytes, _ = split_into_bytes(b, strings)
-    rows = b.gather(indices, 0, 1)
+    rows = b.slice(b.reshape(indices, [-1]), [0], [END], [0], [2])  # several times as fast as a Gather
     zeros, ones = b.expand(0, b.shape(strings)), b.expand(1, b.shape(rows))
     lengths = b.op("ScatterElements", zeros, rows, ones, reduction="add")
     starts = b.op("CumSum", lengths, 0, exclusive=1)

@@ -19,8 +19,11 @@ def starts_and_lengths(b: Builder, splits: Value) -> tuple[Value, Value]:
 
 def lengths_from_rows(b: Builder, rows: Value, count: Value) -> Value:
     """How often each number below `count` occurs in `rows`."""
-    present, _, _, lengths = b.ops("Unique", 4, b.cast(rows, INT64))
-    return b.op("ScatterElements", b.expand(0, [count]), present, lengths)
+    rows, zeros = b.cast(rows, INT64), b.expand(0, [count])
+    if b.opset >= 16:  # the first whose scatter can add, which is much faster than Unique
+        return b.op("ScatterElements", zeros, rows, b.expand(1, b.shape(rows)), reduction="add")
+    present, _, _, lengths = b.ops("Unique", 4, rows)
+    return b.op("ScatterElements", zeros, present, lengths)
 
 
 def cells(b: Builder, lengths: Value) -> tuple[Value, Value]:
