@@ -53,7 +53,8 @@ def _pad(
 ) -> Array:
     if mode != "constant" or axes is not None or (pads < 0).any() or x.ndim == 0:
         raise NotImplementedError
-    return np.pad(x, pads.reshape(2, -1).T, constant_values=0 if value is None else value.item())
+    fill = np.array(0 if value is None else value.item(), x.dtype)  # among dims, it must stay a plain int
+    return np.pad(x, pads.reshape(2, -1).T, constant_values=fill)
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:

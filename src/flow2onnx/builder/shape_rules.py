@@ -338,6 +338,17 @@ def _compress(node: Node, index: int) -> PartialShape:
     return [None if i == node.attrs["axis"] % node[0].rank else dim for i, dim in enumerate(node[0].shape)]
 
 
+@shape_rule("Attention")
+def _attention(node: Node, index: int) -> PartialShape:
+    q, k, v = (node[i].shape for i in range(3))
+    if index == 0 and len(q) == 4:
+        return [*q[:3], v[3]]
+    if index == 0:
+        return [*q[:2], v[2] // node.attrs["kv_num_heads"] * node.attrs["q_num_heads"]]
+    past = node.optional(3 + index) if index < 3 else None
+    return [*past.shape[:2], past.shape[2] + k[-2], past.shape[3]] if past else [None] * 4
+
+
 @shape_rule("Resize")
 def _resize(node: Node, index: int) -> PartialShape:
     shape, scales, wanted = node[0].shape, node.optional(2), node.optional(3)

@@ -154,7 +154,10 @@ class Value:
 
 
 def _uncertainty(dim: Dim) -> int:
-    return 0 if isinstance(dim, int) else 1 + is_anonymous(dim)
+    """Of two equal dims, a number is the most useful, and then a plain formula of the inputs' sizes."""
+    if isinstance(dim, int):
+        return 0
+    return 1 + 2 * is_anonymous(dim) + any(atom.operands for atoms in dim.terms for atom in atoms)
 
 
 class RawAttribute(NamedTuple):
