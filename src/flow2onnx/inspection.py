@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from flow2onnx.builder import Builder
-from flow2onnx.errors import Flow2OnnxError, InternalError, OpsetError, UnsupportedError, UsageError
+from flow2onnx.errors import Flow2OnnxError, InternalError, UnsupportedError, UsageError
 from flow2onnx.load import read
+from flow2onnx.needed_opset import with_raised_opset
 from flow2onnx.optimizer import optimize, passes_for
 from flow2onnx.options import Options, Source
 from flow2onnx.readers.formats import FORMATS, detect_format
@@ -44,7 +45,7 @@ class Inspection:
     is_complete: bool = True  # False if Keras would have to build the model for all problems to show
 
 
-def inspect_model(source: Source, options: Options, *, is_opset_given: bool) -> Inspection:
+def inspect_model(source: Source, options: Options) -> Inspection:
     format = FORMATS[source.format or detect_format(source.path)]
     outline = format.outline(source)
     found = Inspection(
@@ -74,7 +75,7 @@ def inspect_model(source: Source, options: Options, *, is_opset_given: bool) -> 
         found.problems.append(Problem(None, None, str(error)))
         return found
     _describe_source(found, model, outline)
-    _try_conversion(found, model, options, is_opset_given)
+    _try_conversion(found, model, options)
     return found
 
 
@@ -111,7 +112,7 @@ def _dtype_of(model: SourceModel, ref: Ref) -> DType | None:
     return dtypes[ref.output] if ref.output < len(dtypes) else None
 
 
-def _try_conversion(found: Inspection, model: SourceModel, options: Options, is_opset_given: bool) -> None:
+def _try_conversion(found: Inspection, model: SourceModel, options: Options) -> None:
     target, notes = target_for(options), list(model.notes)
     if unknown := [source.name for source in model.inputs if source.shape is None]:
         found.problems.append(Problem(None, None, rank_request("input", unknown)))
@@ -121,12 +122,8 @@ def _try_conversion(found: Inspection, model: SourceModel, options: Options, is_
         except InternalError:
             raise
         except Flow2OnnxError as error:
-            errors = (
-                [obstacle.error for obstacle in error.obstacles] if isinstance(error, Refusal) else [error]
-            )
-            needed = max((each.needed for each in errors if isinstance(each, OpsetError)), default=0)
-            if needed > options.opset and not is_opset_given:
-                options = replace(options, opset=needed)
+            if raised := with_raised_opset(options, error):
+                options = raised
                 continue
             found.problems += _problems_of(error, model, options)
             if _has_target(options):

@@ -1,6 +1,7 @@
 """Reading a model on disk with the reader of its format. Each reader is imported on use."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from flow2onnx.errors import UsageError
@@ -38,6 +39,19 @@ def read(source: Source) -> SourceModel:
         if name not in format.options and getattr(source, name) is not getattr(Source, name)
     ]
     return replace(model, notes=[*model.notes, *idle])
+
+
+def read_signatures(source: Source) -> dict[str, SourceModel]:
+    """A model for each signature in a list with commas. Else one, under the name that was given."""
+    names = list(dict.fromkeys(name.strip() for name in (source.signature or "").split(",") if name.strip()))
+    format = FORMATS[source.format or detect_format(source.path)]
+    if len(names) < 2 or "signature" not in format.options:
+        return {source.signature or "": read(replace(source, format=format.name))}
+    with suppress(UsageError):  # a signature's own name may hold a comma
+        return {source.signature or "": read(source)}
+    if source.inputs or source.outputs:
+        raise UsageError("--inputs and --outputs are for one signature: convert each by itself")
+    return {name: read(replace(source, signature=name)) for name in names}
 
 
 def with_shapes(model: SourceModel, shapes: Mapping[str, Sequence[int | str | None] | None]) -> SourceModel:

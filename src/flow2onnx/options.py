@@ -59,6 +59,8 @@ class Options:
     """How a model becomes a file."""
 
     opset: int = DEFAULT_OPSET
+    is_opset_given: bool = True  # otherwise it is raised as the model needs
+    opset_raised_for: str = ""  # what needed it
     inputs_as_nchw: Sequence[str] = ()
     outputs_as_nchw: Sequence[str] = ()
     renaming: Renaming = Renaming()
@@ -89,11 +91,15 @@ class Options:
 
     @property
     def notes(self) -> list[str]:
-        return [
+        notes = [
             f"--target {target} has no effect: the result is standard ONNX"
             for target in self.targets
             if target in _TF2ONNX_TARGETS
         ]
+        if self.opset_raised_for:
+            raised = f"raised from {DEFAULT_OPSET} to {self.opset}"
+            notes.append(f"the opset was {raised} for {self.opset_raised_for}")
+        return notes
 
 
 class Progress(Protocol):

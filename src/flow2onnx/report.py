@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from flow2onnx.builder import Builder
 from flow2onnx.ir import Model, Value
 from flow2onnx.ir.dtypes import STRING, UNKNOWN
 from flow2onnx.ir.names import dim_name
 from flow2onnx.onnx_file.encoder import SPARSE_INITIALIZER
+from flow2onnx.optimizer.transposes.report import explain_transposes, nchw_advice
+from flow2onnx.options import Options
 from flow2onnx.rewrite.rules import explain_declined
 
 if TYPE_CHECKING:
@@ -58,6 +61,28 @@ class Report:
     result: Result | None = None  # None if a file was only checked
     ops_before: Mapping[str, int] | None = None  # of an ONNX model that was optimized
     precision: Evidence | None = None  # of a model whose precision was lowered
+    signatures: Mapping[str, Report] = field(default_factory=dict)  # if several were converted
+
+    def published(self, files: Sequence[Path]) -> Report:
+        return replace(self, result=self.result and replace(self.result, files=files))
+
+
+def combined(signatures: Mapping[str, Report]) -> Report:
+    """The report of the signature that fared worst, with the files and the reports of them all."""
+    statuses = ["mismatch", "not verified", "verified"]
+    worst = min(
+        signatures.values(), key=lambda each: statuses.index(each.verdict.status) if each.verdict else 0
+    )
+    results = [each.result for each in signatures.values() if each.result]
+    files = [result.files[0] for result in results] + [*results[0].files[1:]]
+    result = worst.result and replace(worst.result, files=files, size=sum(result.size for result in results))
+    return replace(worst, result=result, notes=[], signatures=signatures)
+
+
+def describe_layout(b: Builder, options: Options) -> Layout:
+    if not options.optimize:
+        return Layout()
+    return Layout(nchw_advice(b) if options.advise else (), explain_transposes(b) if options.explain else ())
 
 
 def describe(model: Model, files: Sequence[Path], size: int, loads: bool, layout: Layout) -> Result:

@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
-from flow2onnx.api.pipeline_call import ConversionKeywords, Converted, FilePath, Keywords, as_list, run
+from flow2onnx.api.pipeline_call import (
+    ConversionKeywords,
+    Converted,
+    ConvertedSignatures,
+    FilePath,
+    Keywords,
+    as_list,
+    run,
+    run_signatures,
+)
 from flow2onnx.options import Source
 
 if TYPE_CHECKING:
@@ -28,20 +38,29 @@ def from_file(
     return run(source, **keywords)
 
 
-def from_saved_model(
+@overload
+def from_saved_model(path: FilePath, *, signature_def: str | None = None, **keywords: Any) -> Converted: ...
+@overload
+def from_saved_model(path: FilePath, *, signature_def: list[str], **keywords: Any) -> ConvertedSignatures: ...
+def from_saved_model(  # type: ignore[misc]
     path: FilePath,
     *,
     tag: str | Sequence[str] | None = None,
-    signature_def: str | None = None,
+    signature_def: str | list[str] | None = None,
     concrete_function: int | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     **keywords: Unpack[Keywords],
-) -> Converted:
-    """Convert a signature of a SavedModel. Gives `(model_proto, external_tensor_storage)`."""
+) -> Converted | ConvertedSignatures:
+    """Convert a signature of a SavedModel. Gives `(model_proto, external_tensor_storage)`.
+
+    With a list of signatures, the first result is a dict of models by signature, which share their weights.
+    """
     tags, inputs, outputs = as_list(tag), as_list(input_names), as_list(output_names)
-    source = Source(Path(path), "saved_model", tags, signature_def, concrete_function, inputs, outputs)
-    return run(source, **keywords)
+    source = Source(Path(path), "saved_model", tags, None, concrete_function, inputs, outputs)
+    if signature_def is None or isinstance(signature_def, str):
+        return run(replace(source, signature=signature_def), **keywords)
+    return run_signatures(source, signature_def, **keywords)
 
 
 def from_keras(

@@ -24,16 +24,14 @@ def optimize_model(model: ModelProto | FilePath, **keywords: Unpack[OptimizerKey
     """An optimized copy of a model, verified against it. Without `output_path` it holds all its weights."""
     from onnx.external_data_helper import load_external_data_for_model
 
-    from flow2onnx.onnx_file.importer import import_model
-    from flow2onnx.pipeline import optimize_onnx
-    from flow2onnx.targets import target_for
+    from flow2onnx.jobs import Optimization
+    from flow2onnx.pipeline import run
 
     options, settings = options_of(keywords, OptimizerKeywords), settings_of(keywords)
-    source = Path(model) if isinstance(model, str | os.PathLike) else model
-    imported = import_model(source, target_for(options))
-    original = source if isinstance(source, Path) else _encoded(source)
+    original = Path(model) if isinstance(model, str | os.PathLike) else _encoded(model)
+    job = Optimization(original, options, settings)
     with output_file(keywords) as output:
-        result, _ = outcome(optimize_onnx(original, imported, output, options, settings), keywords)
+        result, _ = outcome(run(job, output), keywords)
         if not keywords.get("output_path"):
             load_external_data_for_model(result, str(output.parent))
     return result

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 FilePath: TypeAlias = str | os.PathLike[str]
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 Converted: TypeAlias = tuple["ModelProto", "ExternalTensorStorage | None"]
+ConvertedSignatures: TypeAlias = tuple[dict[str, "ModelProto"], "ExternalTensorStorage | None"]
 
 
 class ExternalTensorStorage(dict[str, memoryview]):
@@ -82,6 +83,34 @@ class Keywords(OptimizerKeywords, ConversionKeywords, total=False):
 def run(source: Source | SourceModel, **keywords: Unpack[Keywords]) -> Converted:
     from flow2onnx.load import read, with_shapes
     from flow2onnx.pipeline import convert
+
+    options = _conversion_options(keywords)
+    model = read(source) if isinstance(source, Source) else source
+    model = with_shapes(model, keywords.get("shape_override") or {})
+    if keywords.get("optimizers"):
+        model = replace(model, notes=[*model.notes, "a choice of tf2onnx's optimizers has no effect"])
+    options = replace(options, renaming=_renaming(model, keywords.get("tensors_to_rename") or {}))
+    with output_file(keywords) as output:
+        return outcome(convert(model, output, options, settings_of(keywords)), keywords)
+
+
+def run_signatures(source: Source, names: Sequence[str], **keywords: Unpack[Keywords]) -> ConvertedSignatures:
+    from flow2onnx.load import read
+    from flow2onnx.signatures import convert_signatures
+
+    if not names:
+        raise UsageError("signature_def is empty: name a signature, or leave it out")
+    if source.inputs or source.outputs or keywords.get("shape_override") or keywords.get("tensors_to_rename"):
+        raise UsageError("names and shapes of tensors are for one signature: convert each by itself")
+    options = _conversion_options(keywords)
+    sources = {name: read(replace(source, signature=name)) for name in names}
+    with output_file(keywords) as output:
+        report = convert_signatures(sources, output, options, settings_of(keywords))
+        loaded = {name: outcome(part, keywords) for name, part in report.signatures.items()}
+    return {name: model for name, (model, _) in loaded.items()}, loaded[names[0]][1]
+
+
+def _conversion_options(keywords: Keywords) -> Options:
     from flow2onnx.translate.plugins import load_plugins
 
     for key in ("custom_op_handlers", "custom_rewriter"):
@@ -90,15 +119,8 @@ def run(source: Source | SourceModel, **keywords: Unpack[Keywords]) -> Converted
                 f"{key} depends on the internals of tf2onnx: write a plug-in with @flow2onnx.tf_op instead,"
                 " as docs/handlers.md shows"
             )
-    options = options_of(keywords, Keywords)
     load_plugins()
-    model = read(source) if isinstance(source, Source) else source
-    model = with_shapes(model, keywords.get("shape_override") or {})
-    if keywords.get("optimizers"):
-        model = replace(model, notes=[*model.notes, "a choice of tf2onnx's optimizers has no effect"])
-    options = replace(options, renaming=_renaming(model, keywords.get("tensors_to_rename") or {}))
-    with output_file(keywords) as output:
-        return outcome(convert(model, output, options, settings_of(keywords)), keywords)
+    return options_of(keywords, Keywords)
 
 
 def as_list(names: str | Sequence[str] | None) -> list[str] | None:
@@ -114,6 +136,7 @@ def options_of(keywords: Mapping[str, Any], allowed: type) -> Options:
     plot = plot_path(get("plot"))
     return Options(
         opset=DEFAULT_OPSET if get("opset") is None else int(keywords["opset"]),
+        is_opset_given=get("opset") is not None,
         inputs_as_nchw=as_list(get("inputs_as_nchw")) or (),
         outputs_as_nchw=as_list(get("outputs_as_nchw")) or (),
         graph_name=get("name"),

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from flow2onnx.cli import terminal
 from flow2onnx.cli.flags import Parser, idle_flags
-from flow2onnx.cli.summary import REPORT_START, report_json, summary_lines, verdict_lines
+from flow2onnx.cli.summary import REPORT_START, note_lines, report_json, summary_lines, verdict_lines
 from flow2onnx.errors import Flow2OnnxError, InternalError, UsageError
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def check_output_paths(args: Namespace, files_read: Sequence[Path]) -> None:
 
 def _finish(report: Report, args: Namespace, seconds: float) -> int:
     report = replace(report, notes=[*idle_flags(args, report.format), *report.notes])
-    status = report.verdict.status if report.verdict else None
+    status, verbose = report.verdict.status if report.verdict else None, bool(args.verbose)
     code = Exit.NOT_VERIFIED if args.require_verified and status != "verified" else Exit.DONE
     if status == "mismatch":
         code = Exit.MISMATCH
@@ -98,8 +98,11 @@ def _finish(report: Report, args: Namespace, seconds: float) -> int:
         named = [value for key, value in vars(args).items() if isinstance(value, Path) and key != "report"]
         write_file(args.report, report_json(code, seconds, report), [*report.files_read, *named])
     try:
-        terminal.show(summary_lines(report, seconds, verbose=bool(args.verbose)), sys.stdout)
-        terminal.show(verdict_lines(report, verbose=bool(args.verbose)), sys.stderr if code else sys.stdout)
+        for part in report.signatures.values() or [report]:
+            terminal.show(summary_lines(part, seconds, verbose=verbose), sys.stdout)
+            terminal.show(verdict_lines(part, verbose=verbose), sys.stderr if code else sys.stdout)
+        if report.signatures:
+            terminal.show(note_lines(report), sys.stdout)
     except BrokenPipeError:
         terminal.drop_output()
     if code == Exit.NOT_VERIFIED:

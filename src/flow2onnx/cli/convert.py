@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING
 
 from flow2onnx.cli import flags
 from flow2onnx.cli.command import Command, check_output_paths
+from flow2onnx.errors import UsageError
 from flow2onnx.options import DEFAULT_OPSET, OPSETS, Options, output_in
 from flow2onnx.version import __version__
 
 if TYPE_CHECKING:
     from flow2onnx.options import Progress
     from flow2onnx.report import Report
+    from flow2onnx.signatures import Sources
+    from flow2onnx.verify import Settings
 
 _NAMELESS_FILES = ("saved_model.pb", "saved_model.pbtxt", "model.json")
 
@@ -30,8 +33,8 @@ def make_parser() -> flags.Parser:
     flags.add_source_flags(parser)
 
     group = flags.add_result_flags(parser, "the model's name + .onnx")
-    opsets = f"{OPSETS[0]} to {OPSETS[-1]} (default: {DEFAULT_OPSET})"
-    group.add_argument("--opset", type=int, default=DEFAULT_OPSET, metavar="N", help=opsets)
+    opsets = f"{OPSETS[0]} to {OPSETS[-1]} (default: {DEFAULT_OPSET}, or as the model needs)"
+    group.add_argument("--opset", type=int, metavar="N", help=opsets)
     flags.add_renaming_flags(group)
     group.add_argument("--no-optimize", action="store_true", help="write the handlers' raw output")
     group.add_argument("--output-frozen-graph", type=Path, metavar="FILE", help="also write a GraphDef")
@@ -65,7 +68,8 @@ def _domain_versions(text: str) -> dict[str, int]:
 def options_of(args: argparse.Namespace) -> Options:
     return replace(
         flags.options_of(args),
-        opset=args.opset,
+        opset=DEFAULT_OPSET if args.opset is None else args.opset,
+        is_opset_given=args.opset is not None,
         renaming=flags.renaming_of(args),
         custom_ops={op: domain for op, _, domain in (entry.partition(":") for entry in args.custom_ops)},
         domains=args.extra_opset,
@@ -86,18 +90,39 @@ def _default_name(model: Path) -> str:
 
 def _convert(args: argparse.Namespace, progress: Progress) -> Report:
     location, options = flags.source_of(args), options_of(args)
-    from flow2onnx.load import read
+    from flow2onnx.load import read_signatures
     from flow2onnx.pipeline import convert
 
-    source = read(location)
+    sources = read_signatures(location)
+    source, settings = next(iter(sources.values())), flags.settings_of(args, location)
     args.output = output_in(args.output, _default_name(location.path))
+    if len(sources) > 1:
+        return _convert_signatures(args, sources, options, settings, progress)
     check_output_paths(args, source.provenance.files)
     if args.output_frozen_graph:  # first, as it is most useful when the conversion fails
         from flow2onnx.readers.graphdef.export import to_graph_def
         from flow2onnx.writer.atomic_files import write_file
 
         write_file(args.output_frozen_graph, to_graph_def(source))
-    return convert(source, args.output, options, flags.settings_of(args, location), progress)
+    return convert(source, args.output, options, settings, progress)
+
+
+def _convert_signatures(
+    args: argparse.Namespace,
+    sources: Sources,
+    options: Options,
+    settings: Settings | None,
+    progress: Progress,
+) -> Report:
+    from flow2onnx.signatures import convert_signatures
+    from flow2onnx.writer.shared_data import shared_paths
+
+    if args.output_frozen_graph:
+        raise UsageError("--output-frozen-graph is for one signature: convert each by itself")
+    models, data = shared_paths(args.output, sources)
+    read = [file for source in sources.values() for file in source.provenance.files]
+    check_output_paths(args, [*read, *models.values(), data])
+    return convert_signatures(sources, args.output, options, settings, progress)
 
 
 COMMAND = Command(make_parser, _convert)

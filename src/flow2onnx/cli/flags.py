@@ -63,7 +63,11 @@ def add_source_flags(parser: Parser) -> None:
 
     group = parser.add_argument_group("reading it")
     group.add_argument("--tag", type=names, metavar="TAGS", help="of a SavedModel's graph (default: serve)")
-    group.add_argument("--signature-def", metavar="NAME", help="of a SavedModel (default: serving_default)")
+    group.add_argument(
+        "--signature-def",
+        metavar="NAME",
+        help="of a SavedModel (default: serving_default); a,b gives two files",
+    )
     group.add_argument(
         "--concrete-function", type=int, metavar="N", help="a SavedModel's Nth __call__, for a signature"
     )

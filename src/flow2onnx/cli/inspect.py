@@ -13,7 +13,6 @@ from flow2onnx.cli import convert, flags, terminal
 from flow2onnx.cli.command import Command, Exit
 from flow2onnx.cli.summary import labelled_rows, readable_size
 from flow2onnx.cli.terminal import Line
-from flow2onnx.options import DEFAULT_OPSET
 
 if TYPE_CHECKING:
     from flow2onnx.inspection import Inspection
@@ -32,18 +31,16 @@ def _parser() -> flags.Parser:
         "Show what a model holds, and all that keeps a conversion with these flags from working."
     )
     parser.add_argument("--json", action="store_true", help="print the same as data")
-    parser.set_defaults(opset=None)
     return parser
 
 
 def _inspect(args: argparse.Namespace, progress: Progress) -> Inspection:
     unwritten = [key for key in ("output", "output_frozen_graph", "plot", "report") if getattr(args, key)]
-    args.report, is_opset_given = None, args.opset is not None
-    args.opset = args.opset if is_opset_given else DEFAULT_OPSET
+    args.report = None
     source, options = flags.source_of(args), convert.options_of(args)
     from flow2onnx.inspection import inspect_model
 
-    found = inspect_model(source, options, is_opset_given=is_opset_given)
+    found = inspect_model(source, options)
     found.notes += [
         f"--{key.replace('_', '-')} has no effect, as inspect writes no file" for key in unwritten
     ]

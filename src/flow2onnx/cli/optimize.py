@@ -28,15 +28,14 @@ def _parser() -> flags.Parser:
 
 
 def _optimize(args: argparse.Namespace, progress: Progress) -> Report:
-    options = flags.options_of(args)
-    from flow2onnx.onnx_file.importer import import_model
-    from flow2onnx.pipeline import optimize_onnx
-    from flow2onnx.targets import target_for
+    options, settings = flags.options_of(args), flags.settings_of(args)
+    from flow2onnx.jobs import Optimization
+    from flow2onnx.pipeline import run
 
-    imported = import_model(args.model, target_for(options))
+    job = Optimization(args.model, options, settings)
     args.output = output_in(args.output, f"{args.model.stem}.optimized.onnx")
-    check_output_paths(args, imported.files)
-    return optimize_onnx(args.model, imported, args.output, options, flags.settings_of(args), progress)
+    check_output_paths(args, job.files)
+    return run(job, args.output, progress)
 
 
 COMMAND = Command(_parser, _optimize)

@@ -38,12 +38,14 @@ def summary_lines(report: Report, seconds: float, *, verbose: bool) -> Iterator[
         if verbose and result.declined:
             yield from labelled_rows("declined", result.declined)
         if report.precision:
-            for label, texts in precision_rows(
-                report.precision, result.size, readable_size, verbose=verbose
-            ).items():
+            rows = precision_rows(report.precision, result.size, readable_size, verbose=verbose)
+            for label, texts in rows.items():
                 yield from labelled_rows(label, texts)
-    for note in report.notes:
-        yield Line("note: ", note, "cyan")
+    yield from note_lines(report)
+
+
+def note_lines(report: Report) -> list[Line]:
+    return [Line("note: ", note, "cyan") for note in report.notes]
 
 
 def verdict_lines(report: Report, *, verbose: bool) -> Iterator[Line]:
@@ -77,14 +79,24 @@ def report_json(
     }
     if report:
         content["source"] = {"format": report.format, "files": report.files_read}
-        content["result"] = report.result and asdict(report.result) | {
-            "nodes": sum(report.result.ops.values()),
-            "ops_before": report.ops_before,
-            "transposes": report.result.ops.get("Transpose", 0),
-        }
-        content |= {"notes": report.notes, "verification": _verification(report)}
-        content["precision"] = report.precision and asdict(report.precision)
+        content |= _outcome(report)
+        content["signatures"] = {name: _outcome(part) for name, part in report.signatures.items()}
     return json.dumps(content, indent=2, default=str).encode() + b"\n"
+
+
+def _outcome(report: Report) -> dict[str, Any]:
+    result = report.result and asdict(report.result) | {
+        "nodes": sum(report.result.ops.values()),
+        "ops_before": report.ops_before,
+        "transposes": report.result.ops.get("Transpose", 0),
+    }
+    precision = report.precision and asdict(report.precision)
+    return {
+        "result": result,
+        "notes": report.notes,
+        "verification": _verification(report),
+        "precision": precision,
+    }
 
 
 def _verification(report: Report) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Undoing the folds that made several copies of one weight."""
 
 from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
 
 from flow2onnx.builder.builder import Builder
@@ -10,21 +11,31 @@ from flow2onnx.ir.edits import remove_dead_nodes, replace_uses, sort_nodes
 
 
 def store_shared_weights_once(b: Builder) -> None:
-    """Store the last form that all the copies have in common, and compute them from it in the graph."""
-    remove_dead_nodes(b.model.graph)
-    b.stop_folding_weights()
-    families = defaultdict(list)
-    for value in b.model.graph.constants():
-        if b.is_weight(value):
-            lineage = _lineage(value)
-            families[lineage[0]].append(lineage)
-    for lineages in families.values():
-        depth = sum(len(set(generation)) == 1 for generation in zip(*lineages))
-        common = lineages[0][depth - 1]
-        if sum(byte_size(lineage[-1]) for lineage in lineages) > 1.5 * byte_size(common):
-            for lineage in lineages:
+    store_weights_once_across([b], identify=lambda weight: weight)
+
+
+def store_weights_once_across(builders: Sequence[Builder], identify: Callable[[Value], Hashable]) -> None:
+    """Store the last form that all the copies have in common, and compute them from it in the graph.
+
+    `identify` gives the same for equal weights, whichever of the models they are in.
+    """
+    families: dict[Hashable, list[tuple[Builder, list[Value]]]] = defaultdict(list)
+    for b in builders:
+        remove_dead_nodes(b.model.graph)
+        b.stop_folding_weights()
+        for weight in filter(b.is_weight, b.model.graph.constants()):
+            lineage = _lineage(weight)
+            families[identify(lineage[0])].append((b, lineage))
+    changed = set()
+    for family in families.values():
+        lineages = [lineage for _, lineage in family]
+        depth = sum(len(set(map(identify, generation))) == 1 for generation in zip(*lineages))
+        copies = {identify(lineage[-1]): byte_size(lineage[-1]) for lineage in lineages}
+        if sum(copies.values()) > 1.5 * byte_size(lineages[0][depth - 1]):
+            for b, lineage in family:
                 _recompute(b, lineage[depth - 1 :])
-    if any(len(lineages) > 1 for lineages in families.values()):
+                changed.add(b)
+    for b in changed:
         sort_nodes(b.model.graph)
 
 
