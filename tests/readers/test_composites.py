@@ -27,7 +27,7 @@ def assert_computes(*feed):
 
 
 def test_tensorflow_2_keeps_its_names_and_the_summary_tells_the_parts():
-    summary = verified(save(model, *SPECS))
+    summary = convert(save(model, *SPECS))
     assert "sparse input x are x (indices), x_1 (values), x_2 (dense_shape)" in summary
     assert "ragged input rows are rows (values), rows_1 (row_splits)" in summary
     assert "ragged output r are r/values, r/row_splits" in summary
@@ -39,6 +39,17 @@ def test_a_function_that_no_object_holds_leaves_only_names():
     summary = convert("model")
     assert "if the input x is sparse" in summary and "rows (values), rows_1 (row_splits)" in summary
     assert_computes(*SPARSE, *RAGGED)
+
+
+def test_nested_rows_are_verified_beside_a_sparse_and_a_dense_input():
+    def joined(rows, x, dense):
+        return {
+            "y": tf.reduce_sum(rows, [1, 2]) + tf.sparse.sparse_dense_matmul(x, np.ones((4, 2), "f")) + dense
+        }
+
+    nested = tf.RaggedTensorSpec([None, None, None, 2], tf.float32, ragged_rank=2)
+    summary = verified(save(joined, nested, SPECS[0], tf.TensorSpec([None, 2])))
+    assert "rows (values), rows_1 (row_splits_0), rows_2 (row_splits_1)" in summary
 
 
 def test_plain_tensors_with_such_names_are_no_parts():

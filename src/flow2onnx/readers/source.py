@@ -104,8 +104,8 @@ class Provenance:
     - `tags` (list of str), `signature` (str or None) and `concrete_function` (int or None), of a SavedModel.
       With `concrete_function`, our inputs and outputs are the tensors among that function's arguments and
       results, in the order of `tf.nest.flatten`. If both are None, the graph was cut at tensors of its own.
-    - `composites`, of a SavedModel: its sparse and ragged inputs. Each is a dict of its `kind`, and of
-      `parts`, which maps roles such as `values` to the names of inputs.
+    - `composites`, of a SavedModel: its sparse and ragged inputs. Each is a dict of its `kind`, a sparse
+      one's `shape`, and `parts`, which maps roles such as `values` to the names of inputs.
     - `as_read` (bool): the graph in the files cannot compute this model, so TensorFlow must run it as we
       read it. That is so after a cut inside a function, or where no restore op sets a variable.
     - `run`, of a model that TensorFlow holds: a function from a dict of arrays to a dict of arrays, by our

@@ -27,12 +27,14 @@ class Spec(NamedTuple):
     kind: str
     parts: Parts
     name: str = ""
+    shape: SourceShape = None  # of a sparse tensor as a whole
 
 
 class Composite(NamedTuple):
     name: str
     kind: str  # sparse, ragged, or composite for any other
     refs: dict[str, Ref]  # by role
+    shape: SourceShape = None  # of a sparse tensor as a whole
 
 
 def part_name(name: str, role: str) -> str:
@@ -61,7 +63,7 @@ def _spec_of(key: str, type_spec: Message) -> Spec:
         )
     shape, dtype = decode_shape(state[0].tensor_shape_value), decode_dtype(state[1].tensor_dtype_value)
     if kind == "sparse":
-        return Spec(key, kind, sparse_parts(dtype, shape))
+        return Spec(key, kind, sparse_parts(dtype, shape), shape=shape)
     levels, splits_dtype = state[2].int64_value, decode_dtype(state[3].tensor_dtype_value)
     if not 0 <= levels <= MAX_RANK:
         raise ModelError(f"a ragged tensor has {levels} ragged dims: the model is damaged")

@@ -65,7 +65,7 @@ class ConcreteFunctions:
             for role, (dtype, shape) in spec.parts.items():
                 interface.inputs.append(SourceInput(part_name(name, role), refs[role], dtype, shape))
             if spec.kind:
-                interface.composite_inputs.append(Composite(name, spec.kind, refs))
+                interface.composite_inputs.append(Composite(name, spec.kind, refs, spec.shape))
         return interface
 
     def _methods(self, owner: int, name: str) -> list[str]:

@@ -74,7 +74,8 @@ def plain_tensors(side: Message) -> tuple[dict[str, Message], list[Composite]]:
         kind, parts = _parts_of(infos[key])
         plain |= {part_name(key, role): info for role, info in parts.items()}
         if kind:
-            composites.append(Composite(key, kind, {role: parse_ref(i.name) for role, i in parts.items()}))
+            refs = {role: parse_ref(info.name) for role, info in parts.items()}
+            composites.append(Composite(key, kind, refs, decode_shape(infos[key].tensor_shape) or None))
     return plain, composites
 
 
@@ -122,7 +123,7 @@ def _stated_composites(
     for spec in specs_in(function.canonicalized_input_signature):
         refs = {role: ref for role, ref in zip(spec.parts, remaining) if ref in names}
         if spec.kind and len(refs) == len(spec.parts):
-            yield Composite(names[next(iter(refs.values()))], spec.kind, refs)
+            yield Composite(names[next(iter(refs.values()))], spec.kind, refs, spec.shape)
 
 
 def _likely_composites(inputs: Sequence[SourceInput]) -> Iterator[str]:

@@ -100,7 +100,7 @@ def _with_composites(model: SourceModel, own: Interface) -> SourceModel:
                     f"the parts of the {composite.kind} {side} {composite.name} are {describe_parts(parts)}"
                 )
             if side == "input" and len(parts) == len(composite.refs):
-                composites.append({"kind": composite.kind, "parts": parts})
+                composites.append({"kind": composite.kind, "parts": parts, "shape": composite.shape})
     return replace(model, notes=notes, provenance=model.provenance.with_options(composites=composites))
 
 
