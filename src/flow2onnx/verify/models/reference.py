@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import psutil
@@ -13,6 +13,7 @@ from flow2onnx.readers.source import Ref, SourceModel, SourceNode
 from flow2onnx.translate.state.interface import State, possible_states
 from flow2onnx.verify.runners import Arrays, Run
 from flow2onnx.verify.runners.child_process import Child, Limits
+from flow2onnx.verify.samples.composites import with_valid_composites
 from flow2onnx.verify.samples.hints import find_hints
 from flow2onnx.verify.samples.values import Spec
 from flow2onnx.verify.tolerances import BFLOAT16, FULL, HALF, QUANTIZED, Tolerance
@@ -114,7 +115,10 @@ def describe_source(source: SourceModel, op_libraries: Sequence[str] = ()) -> Re
     hints, sequences = find_hints(graph.model), options.get("sequences", ())
     fed = [i for i in source.inputs if i.name not in options.get("state", ())]
     specs = [Spec(i.name, i.dtype, i.shape, hints[i.name], i.name in sequences) for i in fed]
-    return Reference(graph, specs, _tolerance(graph.model), op_libraries, states=possible_states(source))
+    reference = Reference(graph, specs, _tolerance(graph.model), op_libraries, states=possible_states(source))
+    if composites := options.get("composites"):
+        reference.repairs.append(partial(with_valid_composites, composites, specs))
+    return reference
 
 
 def _tolerance(source: SourceModel) -> Tolerance:
