@@ -12,6 +12,7 @@ from flow2onnx.optimizer.fusions.activations import fuse_activations
 from flow2onnx.optimizer.fusions.affine import fold_affine, fuse_products
 from flow2onnx.optimizer.fusions.attention import fuse_attention
 from flow2onnx.optimizer.fusions.dilation import fuse_dilated_convolutions
+from flow2onnx.optimizer.fusions.lookups import fold_into_lookups
 from flow2onnx.optimizer.fusions.normalization import fuse_normalizations
 from flow2onnx.optimizer.fusions.pads import fold_padding
 from flow2onnx.optimizer.fusions.quantized import choose_quantized_forms, move_integers
@@ -51,7 +52,7 @@ PASSES = (
     Pass("fold into convolutions and products", _FOLD),
     Pass("choose layouts", TransposeOptimizer()),
     Pass("absorb transposes", Rules(absorb_transposes, _FOLD)),
-    Pass("choose runtime forms", Rules(choose_runtime_forms, collapse_reshapes)),
+    Pass("choose runtime forms", Rules(choose_runtime_forms, fold_into_lookups, collapse_reshapes)),
     Pass("choose quantized forms", Rules(choose_quantized_forms, collapse_reshapes)),
     _FUSE_ATTENTION,  # last, since the others would respell it
 )
