@@ -6,7 +6,6 @@ Both runtimes get the same NumPy arrays and take turns, so that a busy machine s
 import argparse
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -58,15 +57,17 @@ def text_feed(batch):
     return {"text": np.array([sentence() for _ in range(batch)], object)}
 
 
-def latencies(runs, rounds):
-    """The median milliseconds of each."""
+def milliseconds(runs, rounds):
+    """For each, the median on the clock and the median of all threads' CPU time."""
+    now = lambda: np.array([time.perf_counter(), time.process_time()])
     times = [[] for _ in runs]
     for _ in range(rounds):
         for run, seen in zip(runs, times):
-            start = time.perf_counter()
+            run()  # the other runtime has emptied the caches
+            start = now()
             run()
-            seen.append(time.perf_counter() - start)
-    return [1000 * statistics.median(seen) for seen in times]
+            seen.append(now() - start)
+    return 1000 * np.median(times, axis=1)
 
 
 def compare(folder, name, feeds, rounds):
@@ -78,8 +79,9 @@ def compare(folder, name, feeds, rounds):
         theirs = lambda: serve(**{key: tf.constant(x) for key, x in feed.items()})["output_0"].numpy()  # noqa: B023
         ours = lambda: session.run(None, feed)[0]  # noqa: B023
         np.testing.assert_allclose(ours(), theirs(), atol=1e-5)
-        own, reference = latencies([ours, theirs], rounds)
-        print(f"| {name} | {batch} | {own:.2f} | {reference:.2f} | {own / reference:.2f} |")
+        own, reference = milliseconds([ours, theirs], rounds)
+        figures = " | ".join(f"{figure:.2f}" for figure in (own[0], reference[0], *(own / reference)))
+        print(f"| {name} | {batch} | {figures} |")
 
 
 def main(folder, rounds):
@@ -95,7 +97,7 @@ def main(folder, rounds):
         )
         size = output.stat().st_size / 2**20
         print(f"{name}: a file of {size:.0f} MB, in {cost.seconds:.1f} s and {cost.megabytes:.0f} MB")
-    print("| Model | Batch | onnxruntime, ms | TensorFlow, ms | Ratio |")
+    print("| Model | Batch | onnxruntime, ms | TensorFlow, ms | Ratio | Ratio of CPU time |")
     compare(folder, "ranking", {batch: ranking_feed(batch) for batch in (1, 256)}, rounds)
     compare(folder, "text", {batch: text_feed(batch) for batch in (1, 32, 256)}, rounds)
 
@@ -103,7 +105,7 @@ def main(folder, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="keep the models here, and use them again")
-    parser.add_argument("--rounds", type=int, default=200, help="calls of each runtime (default: 200)")
+    parser.add_argument("--rounds", type=int, default=100, help="calls of each runtime (default: 100)")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         main(args.folder or Path(scratch), args.rounds)

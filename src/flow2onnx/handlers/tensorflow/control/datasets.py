@@ -44,17 +44,17 @@ def from_tensors(b: Builder, components: list[Item], **_: Any) -> Dataset:
     return Dataset(b.const(1), lambda i: tensors)
 
 
-@tf_op("MapDataset", "ParallelMapDataset", "ParallelMapDatasetV2")
+@tf_op("MapDataset", "ParallelMapDatasetV2")
 def map_(
     b: Builder, source: Dataset, captured: list[Item], *threads: Value, f: Function, **_: Any
 ) -> Dataset:
     return Dataset(source.count, lambda i: _tensors(f(*source.element(i), *captured)))
 
 
-@tf_op("BatchDataset", "BatchDatasetV2", "ParallelBatchDataset")
+@tf_op("BatchDatasetV2", "ParallelBatchDataset")
 def batch(b: Builder, source: Dataset, size: Value, *options: Value, **_: Any) -> Dataset:
     """The last of `options` tells whether to drop a batch that is not full."""
-    drops_rest = bool(options) and options[-1].item("drop_remainder")
+    drops_rest = options[-1].item("drop_remainder")
 
     def element(index: Value) -> list[Value]:
         start = index * size

@@ -46,7 +46,11 @@ def to_dense(
         columns, positions = b.range(size(width, largest(b, lengths))), b.unsqueeze(positions, [-1])
         is_filled = columns < b.gather(b.vector([lengths, 0]), positions)
         positions = b.where(is_filled, b.gather(splits_from_lengths(b, lengths), positions) + columns, -1)
-    return b.gather(b.concat([values, b.expand(fill, [1, trailing_dims(b, values, 1)])], 0), positions)
+    padded = b.concat([values, b.expand(fill, [1, trailing_dims(b, values, 1)])], 0)
+    if values.rank > 1:
+        return b.gather(padded, positions)
+    # For single elements this is several times as fast as Gather.
+    return b.reshape(b.op("GatherElements", padded, b.reshape(positions, [-1])), b.shape(positions))
 
 
 def _row_lengths(b: Builder, partitions: list[Value], kinds: list[str]) -> list[Value]:

@@ -39,7 +39,8 @@ def _one_pass(b: Builder, strings: Value, characters: Sequence[str]) -> Value:
     texts = b.concat([strings, b.const(["".join(characters) * (_PIECES - 1)])], 0)
     for character in characters:
         table = b.ops("StringSplit", 2, texts, delimiter=character, maxsplit=_PIECES - 1)[0]
-        first, second, third, rest = b.ops("Split", _PIECES, table, axis=1, split=[1] * _PIECES)
-        halves = b.op("StringConcat", first, second), b.op("StringConcat", third, rest)
-        texts = b.reshape(b.op("StringConcat", *halves), [-1])
+        *columns, joined = b.ops("Split", _PIECES, table, axis=1, split=[1] * _PIECES)
+        for column in reversed(columns):  # so the first, which has most of the text, is copied once
+            joined = b.op("StringConcat", column, joined)
+        texts = b.reshape(joined, [-1])
     return b.slice(texts, [0], [-1])

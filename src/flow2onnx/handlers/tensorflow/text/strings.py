@@ -126,10 +126,13 @@ def _split_at_whitespace(b: Builder, x: Value) -> list[Value]:
 
     table = b.ops("StringSplit", 2, change_if_any(b, x, WHITESPACE[1:], with_spaces), delimiter=" ")[0]
     is_word = ~b.op("Equal", table, "")
-    lengths = b.reduce("Sum", b.cast(is_word, INT64), [1])
-    words = b.op("Compress", b.reshape(table, [-1]), b.reshape(is_word, [-1]), axis=0)
-    indices = b.assume(pairs(b, *cells(b, lengths)), [words.shape[0], 2])
-    return [indices, words, b.vector([b.dim(x, 0), largest(b, lengths)])]
+    ones, count = b.cast(is_word, INT64), b.unknown_dim()
+    row_ids = b.expand(b.unsqueeze(b.range(b.dim(table, 0)), [1]), b.shape(table))
+    words, rows, columns = (
+        b.assume(b.op("Compress", b.reshape(cell, [-1]), b.reshape(is_word, [-1]), axis=0), [count])
+        for cell in (table, row_ids, b.op("CumSum", ones, 1, exclusive=1))
+    )
+    return [pairs(b, rows, columns), words, b.vector([b.dim(x, 0), largest(b, b.reduce("Sum", ones, [1]))])]
 
 
 def _as_sparse(b: Builder, x: Value, pieces: Pieces) -> list[Value]:
