@@ -127,6 +127,7 @@ def header(b: Builder, x: Encoded, start: Value, length: Value) -> Value:
         or not 0 <= length.item("the length") <= len(_PNG_HEADER)
     ):
         raise UnsupportedError(f"it is not supported on {x.kind}")
+    b.note("the model looks at the format of an image file; the ONNX file does what it does for PNG")
     text = _PNG_HEADER[: length.item()].decode(errors="surrogateescape")
     return b.expand(np.array(text, STRING), b.shape(x.positions))
 
