@@ -10,6 +10,7 @@ from flow2onnx.errors import ModelError
 from flow2onnx.io_names import plan_names
 from flow2onnx.load import read
 from flow2onnx.report import Report
+from flow2onnx.translate.decoded.inputs import with_decoded_inputs
 from flow2onnx.verify import Boundary, Check
 
 
@@ -24,6 +25,7 @@ def _parser() -> flags.Parser:
     group.add_argument("--onnx", type=Path, required=True, metavar="FILE", help="the file to check")
     flags.add_layout_flags(group)
     flags.add_renaming_flags(group)
+    group.add_argument("--decoded-inputs", action="store_true", help="it takes features, pixels or sound")
     flags.add_verification_flags(parser, is_optional=False)
     return parser
 
@@ -32,7 +34,7 @@ def _verify(args: Namespace, progress: Callable[[str], object]) -> Report:
     location = flags.source_of(args)
     if not args.onnx.is_file():
         raise ModelError(f"{args.onnx} is no file: name the ONNX file to check with --onnx")
-    source = read(location)
+    source = with_decoded_inputs(read(location)) if args.decoded_inputs else read(location)
     inputs, outputs = plan_names(source, flags.renaming_of(args))
     nchw = inputs.in_source(args.inputs_as_nchw), outputs.in_source(args.outputs_as_nchw)
     progress("verifying")
