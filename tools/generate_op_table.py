@@ -13,7 +13,8 @@ PACKAGE = "flow2onnx.handlers."
 INTRODUCTION = """\
 # Supported ops
 
-flow2onnx converts these {count} TensorFlow ops, [TensorFlow 1's control flow](control-flow.md) and
+flow2onnx converts these {count} TensorFlow ops for any values of their inputs, {limited} more
+[on a condition](#ops-that-convert-on-a-condition), [TensorFlow 1's control flow](control-flow.md),
 [TensorFlow Lite's builtins](tflite.md), and [StableHLO and XLA's ops](jax.md#the-ops).
 For any other op, [write a handler](handlers.md).
 
@@ -22,6 +23,28 @@ higher opset, or are refused. The error then names the op, the reason and the op
 
 `python tools/generate_op_table.py` writes this page.
 """
+
+# A model that does not meet an op's condition is refused.
+CONDITIONS = {
+    "the axis is a constant": "Concat ConcatV2 Cumprod CumulativeLogsumexp GatherV2 QuantizedConcat"
+    " ReduceJoin Reverse Roll SparseReduceMax SparseReduceMaxSparse SparseReduceSum SparseReduceSumSparse"
+    " Split SplitV UniqueV2 UniqueWithCountsV2",
+    "the permutation is a constant": "ConjugateTranspose Transpose",
+    "the sample rate is a constant": "Mfcc",
+    "the number of bits is a constant": "QuantizeAndDequantizeV3",
+    "the algorithm is Philox, or the key is itself random": "StatelessRandomNormalV2 StatelessRandomUniformV2"
+    " StatelessRandomUniformFullIntV2 StatelessRandomUniformIntV2 StatelessTruncatedNormalV2",
+    "it is part of a whole conditional or loop, or is decided in advance": "Merge RefMerge RefSwitch Switch",
+    "it holds plain tensors, as in the gradient of a branch": "OptionalFromValue OptionalGetValue",
+    "it reads a ragged tensor that was packed whole, or the rows of a `map_fn`": "RaggedTensorFromVariant",
+    "the table is filled once, before the first call": "InitializeTable InitializeTableV2 LookupTableImportV2"
+    " MutableDenseHashTableV2 MutableHashTableOfTensorsV2 MutableHashTableV2",
+    "the pattern is a constant": "RegexFullMatch",
+    "the pattern is a constant: plain text, or a few listed characters": "RegexReplace StaticRegexReplace",
+    "the separator is a constant": "SparseCrossV2 StringSplit StringSplitV2",
+    "it prints no floats": "AsString",
+    "it changes the case of ASCII letters only": "StringLower StringUpper",
+}
 
 DIFFERENCES = """
 ## Where results may differ
@@ -33,8 +56,34 @@ DIFFERENCES = """
 | A NaN in a max pool's window, or among what is sorted | Which element wins is the runtime's choice, in TensorFlow too. |
 | A convolution whose counts of channels are unknown | It is taken to have one group. With more, onnxruntime raises an error. |
 | The lowest int32 or int64 divided by -1 | The quotient overflows, which ends onnxruntime's process on x86. |
+| A range of diagonals that is fed | It must hold two or more. With one, the result would have a dim less, and the runtime raises an error. |
+| A NaN or an infinity in the gradient that enters a resize | It spreads over its whole channel, since the gradient is two matrix products. |
+| TensorFlow 1's eight-bit ops | They follow TensorFlow's own kernels. With oneDNN, which is on by default on x86 Linux, TensorFlow's `QuantizeV2` rounds some values to the next step. The sums of a convolution or a product are exact up to 2^24, and those of `QuantizedAdd` and `QuantizedBiasAdd` to 0.1%. |
 | float16 | onnxruntime's CPU provider computes in float32, and may skip a rounding between two ops. |
 | Random ops; the signs of singular vectors and eigenvectors; float64 that is computed in float32 | The summary says so. |
+
+## The reference is the saved model
+
+TensorFlow optimizes a graph before it runs it, and may then differ from eager mode in the last bit. flow2onnx follows
+the graph, since that is what is served. A division by a constant becomes a product with its reciprocal, which in
+`tf.image.resize_with_pad` decides whether a photo of 480 x 640 loses a column. Where all sizes are static,
+TensorFlow and flow2onnx both divide. So a size that only `--inputs` fixes may be a pixel off; verification sees that.
+
+## Complex outputs
+
+ONNX's ops cannot compute with complex tensors. A complex output keeps its name and gets a last axis of size 2, with the
+real and the imaginary part, and the summary says so. A complex input is refused.
+
+## Long sums
+
+onnxruntime adds float32 one by one, so the mean of a white photo would be 255.4. TensorFlow adds in a tree where the last
+axis is among those summed. Such a sum, mean or norm is computed in float64 if it may have more than 8,192 terms, which
+takes about 1 ms for a million of them in place of 0.3 ms (measured as below). Pools and instance norms of a single
+channel, and layer norms of more than 65,536 terms, are written out for the same reason, and a large group norm becomes
+an instance norm. For a target without float64, a sum over several axes is taken in two stages.
+
+Sums over the pixels of each channel, over tokens or over a batch, and cumulative sums, stay in float32. TensorFlow adds
+those one by one too. It does not where channels come first, and there it is the more accurate on large pictures.
 
 ## NaN and empty tensors
 
@@ -54,15 +103,27 @@ Times are the least CPU time of 20 runs of the op alone, in onnxruntime 1.32 on 
 
 
 def op_table():
-    families = defaultdict(list)
+    labels, families = {}, defaultdict(list)
+    limited = {op for ops in CONDITIONS.values() for op in ops.split()}
     for op, overloads in sorted(registered_ops().items()):
         handler = overloads.get(None) or min(overloads.values(), key=lambda handler: handler.name)
         if is_conversion(handler) and signature_of(op):  # the readers have ops of their own, too
-            family = handler.name.removeprefix(PACKAGE).partition(".")[0]
-            families[family].append(f"`{op}`" + f" ({handler.since})" * (handler.since > OPSETS[0]))
-    rows = "".join(f"| {family} | {', '.join(ops)} |\n" for family, ops in sorted(families.items()))
-    introduction = INTRODUCTION.format(count=sum(map(len, families.values())))
-    return f"{introduction}\n| Family | Ops |\n|---|---|\n{rows}{DIFFERENCES}"
+            labels[op] = f"`{op}`" + f" ({handler.since})" * (handler.since > OPSETS[0])
+            if op not in limited:
+                families[handler.name.removeprefix(PACKAGE).split(".")[1]].append(labels[op])
+    conditions = {text: [labels[op] for op in ops.split()] for text, ops in CONDITIONS.items()}
+    return (
+        INTRODUCTION.format(count=len(labels) - len(limited), limited=len(limited))
+        + _table("Family", dict(sorted(families.items())))
+        + "\n## Ops that convert on a condition\n"
+        + _table("Only if", conditions)
+        + DIFFERENCES
+    )
+
+
+def _table(heading, groups):
+    rows = "".join(f"| {name} | {', '.join(ops)} |\n" for name, ops in groups.items())
+    return f"\n| {heading} | Ops |\n|---|---|\n{rows}"
 
 
 def is_conversion(handler):

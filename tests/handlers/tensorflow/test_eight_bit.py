@@ -10,7 +10,7 @@ RANDOM = np.random.default_rng(0)
 IMAGE = Fixed(RANDOM.integers(0, 256, (2, 5, 6, 3), np.uint8), [None, None, None, 3])
 KERNEL = tf.constant(RANDOM.integers(0, 256, (3, 3, 3, 4)), tf.quint8)
 BIAS = tf.constant([0, 200, 255], tf.quint8)
-SUMS = RANDOM.integers(-(2**20), 2**21, (4, 50), np.int32)
+SUMS = RANDOM.integers(-(2**20), 2**21, (400, 500), np.int32)
 WINDOW = {"ksize": [1, 3, 2, 1], "strides": [1, 2, 1, 1], "padding": "SAME"}
 
 

@@ -18,6 +18,19 @@ def resize_with_a_filter(g: Draw) -> None:
     g.windows(f"tf.image.resize({g.floats(4, 4)}, {g.numbers(1, 9, 2)}, {method!r}, antialias=True)")
 
 
+def pyramid(g: Draw) -> None:
+    x, rounds = g.floats(4, 4), g.parameter(g.randint(0, 3))
+    level = f"tf.reduce_sum(tf.image.resize({x}, [i + 1, i * 2 + {g.randint(1, 3)}]))"
+    g.windows(f"tf.while_loop(lambda i, y: i < {rounds}, lambda i, y: (i + 1, y + {level}), (0, 0.0))[1]")
+
+
+def resize_gradient(g: Draw) -> None:
+    x = g.windows(f"tf.cast({g.floats(4, 4)}, 'float32')")
+    size, flag = g.numbers(1, 9, 2), g.pick("", "align_corners=True", "half_pixel_centers=True")
+    gradient = f"tf.image.resize({x}, {size}, 'nearest')"
+    g.windows(f"raw.ResizeBilinearGrad(grads={gradient}, original_image={x}, {flag})")
+
+
 def crop_and_resize(g: Draw) -> None:
     x = g.floats(4, 4)
     boxes = g.parameter(g.arrays.uniform(-0.2, 1.2, (2, 4)), "float32")

@@ -16,7 +16,7 @@ from flow2onnx.handlers.tensorflow.nn.convolutions import convolution
 from flow2onnx.handlers.tensorflow.nn.pools import average_pool, max_pool
 from flow2onnx.handlers.tensorflow.quantization.linear import round_half_away
 from flow2onnx.ir import Value
-from flow2onnx.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
+from flow2onnx.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from flow2onnx.translate.registry import tf_op
 
 
@@ -41,9 +41,11 @@ def _zero(b: Builder, low: Value, high: Value, dtype: DType) -> Value:
 
 
 def _floats(b: Builder, q: Value, low: Value, high: Value) -> Value:
-    step = _step(b, low, high, q.dtype)
-    centred = b.cast(q, FLOAT64) - _zero(b, low, high, q.dtype)
-    return centred * step + b.where(step > 0, 0, b.cast(b.reshape(low, []), FLOAT64))
+    """The lower end is first moved to a whole number of steps, in float32."""
+    step, low = _step(b, low, high, q.dtype), b.reshape(low, [])
+    narrow = b.cast(step, FLOAT32)
+    start = b.where(step > 0, round_half_away(b, low / narrow) * narrow, low)
+    return b.cast(start, FLOAT64) + (b.cast(q, FLOAT64) - np.iinfo(q.dtype).min) * step
 
 
 def _in_range(b: Builder, x: Value, low: Value, high: Value, dtype: DType) -> Quantized:
@@ -155,11 +157,16 @@ def used_range(b: Builder, q: Value, low: Value, high: Value) -> list[Value]:
 def requantize(
     b: Builder, q: Value, low: Value, high: Value, new_low: Value, new_high: Value, *, out_type: DType
 ) -> Quantized:
-    """Unlike the other ops, this one counts its steps from `new_low` itself, and not from 0."""
-    step, limits = _step(b, new_low, new_high, out_type), np.iinfo(out_type)
-    above = _floats(b, q, low, high) - b.cast(b.reshape(new_low, []), FLOAT64)
-    steps = b.op("Floor", above * b.where(step > 0, 1 / step, 0) + (limits.min + 0.5))
-    return Quantized(b.cast(b.op("Clip", steps, limits.min, limits.max), out_type), new_low, new_high)
+    """TensorFlow computes this in fixed point, with 16 bits of fraction, and so decides the near ties."""
+    if q.dtype != INT32 or out_type != np.uint8:
+        raise UnsupportedError("it is supported from qint32 to quint8 only; dequantize and quantize instead")
+    numbers = (high - low, (low + high) / 2, new_high - new_low, new_low)
+    width, middle, new_width, start = (b.cast(b.reshape(x, []), FLOAT64) for x in numbers)
+    per_unit = b.where(b.op("Equal", new_width, 0), 0, 255 * 2.0**16 / new_width)
+    offset = b.cast(middle * per_unit, INT64) - b.cast(round_half_away(b, start * per_unit), INT64)
+    fixed = b.cast(q, INT64) * b.cast(width * per_unit, INT64) // 2**32 + offset
+    steps = b.op("Min", b.op("Max", (fixed + 2**15) / 2**16, 0), 255)
+    return Quantized(b.cast(steps, out_type), new_low, new_high)
 
 
 @tf_op("QuantizeDownAndShrinkRange")

@@ -1,0 +1,20 @@
+"""A complex result of the source, in the form that the ONNX file gives it."""
+
+import numpy as np
+
+from flow2onnx.verify.runners import Arrays, Run
+
+
+def with_real_outputs(run: Run) -> Run:
+    """`run`, but a complex output has its real and imaginary parts along a new last axis."""
+
+    def in_parts(feed: Arrays) -> Arrays:
+        results = run(feed)
+        parts = {name: np.stack([z.real, z.imag], -1) for name, z in results.items() if _is_complex(z)}
+        return results | parts
+
+    return in_parts
+
+
+def _is_complex(result: object) -> bool:
+    return isinstance(result, np.ndarray | np.generic) and result.dtype.kind == "c"
