@@ -12,6 +12,7 @@ from flow2onnx.verify.compare.comparison import Ambiguity, Comparison, Failure
 from flow2onnx.verify.compare.rounding_noise import RoundingNoise
 from flow2onnx.verify.compare.target_runtime import check_in_target
 from flow2onnx.verify.models.candidate import Candidate, InterfaceMismatch
+from flow2onnx.verify.models.complex_outputs import with_real_outputs
 from flow2onnx.verify.models.reference import describe_source
 from flow2onnx.verify.models.runtimes import runtime_for, start
 from flow2onnx.verify.models.sample_set import SampleSet
@@ -104,6 +105,7 @@ class Check:
 
     def _prepare(self) -> SampleSet:
         start(self.reference, self._source, self._source_process)
+        self.reference.run = with_real_outputs(self.reference.run)
         return SampleSet(self.reference, self._given)
 
     @cached_property
