@@ -35,7 +35,6 @@ CONDITIONS = {
     "the algorithm is Philox, or the key is itself random": "StatelessRandomNormalV2 StatelessRandomUniformV2"
     " StatelessRandomUniformFullIntV2 StatelessRandomUniformIntV2 StatelessTruncatedNormalV2",
     "it is part of a whole conditional or loop, or is decided in advance": "Merge RefMerge RefSwitch Switch",
-    "it holds plain tensors, as in the gradient of a branch": "OptionalFromValue OptionalGetValue",
     "it reads a ragged tensor that was packed whole, or the rows of a `map_fn`": "RaggedTensorFromVariant",
     "the table is filled once, before the first call": "InitializeTable InitializeTableV2 LookupTableImportV2"
     " MutableDenseHashTableV2 MutableHashTableOfTensorsV2 MutableHashTableV2",
@@ -66,8 +65,8 @@ DIFFERENCES = """
 
 TensorFlow optimizes a graph before it runs it, and may then differ from eager mode in the last bit. flow2onnx follows
 the graph, since that is what is served. A division by a constant becomes a product with its reciprocal, which in
-`tf.image.resize_with_pad` decides whether a photo of 480 x 640 loses a column. Where all sizes are static,
-TensorFlow and flow2onnx both divide. So a size that only `--inputs` fixes may be a pixel off; verification sees that.
+`tf.image.resize_with_pad` decides whether a photo of 600 x 800, fitted into 224 x 224, loses a row and a column. Where all sizes are static,
+TensorFlow and flow2onnx both divide. So with a size that only `--inputs` fixes, the result is that of eager mode.
 
 ## Complex outputs
 

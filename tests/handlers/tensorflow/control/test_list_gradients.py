@@ -46,6 +46,9 @@ ROWS = [
     saliency("map", lambda x: tf.map_fn(tf.sin, x)),
     saliency("scan", running_product),
     saliency("branch", lambda x: branch(x, x[0, 0, 0] > 0)),
+    saliency(
+        "loop_in_a_branch", lambda x: tf.cond(x[0, 0, 0] > 0, lambda: running_product(x), lambda: x * x)
+    ),
     saliency("nested_loops", lambda x: tf.map_fn(running_product, x)),
     saliency(
         "branch_in_a_loop",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from flow2onnx.builder import Builder
 from flow2onnx.errors import UnsupportedError
@@ -19,7 +19,7 @@ class CompositeList(Composite):
     """A tensor list for each tensor of an element. Until the first write, a blank one holds the length."""
 
     kind = "a list of complex, ragged or nested values"
-    form: Composite | None  # an element without its tensors
+    form: Composite | None  # an element, with a 0 in place of each of its tensors
     parts: tuple[TensorList, ...]
 
     @classmethod
@@ -50,7 +50,7 @@ class CompositeList(Composite):
         return self.parts
 
     def put(self, b: Builder, index: Value | None, item: Composite) -> Self:
-        form, tensors = _form_of(item), item.tensors()
+        form, tensors = _form_of(b, item), item.tensors()
         parts = self.parts_for(form, [tensor.dtype for tensor in tensors])
         return type(self)(form, tuple(part.put(b, index, tensor) for part, tensor in zip(parts, tensors)))
 
@@ -60,17 +60,17 @@ class CompositeList(Composite):
         return self.form.with_tensors(tensors)
 
 
-def _form_of(item: Composite) -> Composite:
+def _form_of(b: Builder, item: Composite) -> Composite:
     if isinstance(item, CompositeList) or not item.tensors():
         raise UnsupportedError("lists are nested too deeply, or hold empty values; flatten the outer loops")
-    if isinstance(item, TensorList) and item.element:  # a symbol may stand for another size in each element
-        item = replace(item, element=tuple(dim if isinstance(dim, int) else None for dim in item.element))
-    return item.with_tensors(cast(list[Value], [None] * len(item.tensors())))
+    if isinstance(item, TensorList):
+        item = item.without_symbols()
+    return item.with_tensors([b.const(0)] * len(item.tensors()))
 
 
 @tf_op("TensorListFromTensor", on=Complex)
 def from_complex(b: Builder, z: Complex, shape: Value) -> CompositeList:
-    return CompositeList(_form_of(z), tuple(TensorList.of(b, part) for part in z.tensors()))
+    return CompositeList(_form_of(b, z), tuple(TensorList.of(b, part) for part in z.tensors()))
 
 
 @tf_op("TensorListLength", on=CompositeList)

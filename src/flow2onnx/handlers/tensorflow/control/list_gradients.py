@@ -9,6 +9,7 @@ from flow2onnx.builder import Builder
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.handlers.tensorflow.arrays.fills import zero_of, zeros_like
 from flow2onnx.handlers.tensorflow.control.list_values import Store, TensorList
+from flow2onnx.handlers.tensorflow.control.subgraph_values import rebuilt, tensors_of
 from flow2onnx.ir import Value
 from flow2onnx.translate.registry import tf_op
 from flow2onnx.translate.values import Composite, Item
@@ -38,19 +39,20 @@ def add_lists(b: Builder, lists: list[TensorList]) -> TensorList:
 
 @dataclass(frozen=True)
 class Optional(Composite):
-    """The tensors that one branch keeps for its gradient. The other branch gives stand-ins."""
+    """The values that one branch keeps for its gradient. The other branch gives stand-ins."""
 
     kind = "an optional value"
-    values: tuple[Value, ...]
+    values: tuple[Item, ...]
 
     def tensors(self) -> list[Value]:
-        return list(self.values)
+        return [tensor for item in self.values for tensor in tensors_of(item)]
 
     def with_tensors(self, tensors: Sequence[Value]) -> Self:
-        return type(self)(tuple(tensors))
+        rest = iter(tensors)
+        return type(self)(tuple(rebuilt(item, rest) for item in self.values))
 
     def widened(self, b: Builder, other: Self) -> Self:
-        return self if self.values else self.with_tensors([_stand_in(b, x) for x in other.values])
+        return self if self.values else other.with_tensors([_stand_in(b, x) for x in other.tensors()])
 
 
 def _stand_in(b: Builder, like: Value) -> Value:
@@ -65,14 +67,11 @@ def no_value(b: Builder) -> Optional:
 
 @tf_op("OptionalFromValue")
 def from_values(b: Builder, items: list[Item]) -> Optional:
-    values = tuple(item for item in items if isinstance(item, Value))
-    if len(values) < len(items):
-        raise UnsupportedError("it holds a list or a complex tensor; move that work out of the branch")
-    return Optional(values)
+    return Optional(tuple(item.without_symbols() if isinstance(item, TensorList) else item for item in items))
 
 
 @tf_op("OptionalGetValue")
-def values_of(b: Builder, optional: Optional, **_: Any) -> list[Value]:
+def values_of(b: Builder, optional: Optional, **_: Any) -> list[Item]:
     if not optional.values:
         raise UnsupportedError("it reads an optional that never has a value; export the model again")
-    return optional.tensors()
+    return list(optional.values)

@@ -57,10 +57,14 @@ class TensorList(Composite):
         if other.is_blank:
             return replace(self, element=other.element) if self.is_blank else self
         if self.is_blank:
-            # A symbol of the other's may mean nothing here.
-            element = tuple(dim if isinstance(dim, int) else None for dim in other.element or ())
+            element = other.without_symbols().element or ()
             return type(self)(self.dtype, element, self._zeros(b, [dim or 0 for dim in element]))
         return replace(self, element=_common(self.element, other.element))
+
+    def without_symbols(self) -> Self:
+        """For use in another graph or round, where a symbolic dim may mean another size, or nothing."""
+        element = self.element and tuple(dim if isinstance(dim, int) else None for dim in self.element)
+        return type(self)(self.dtype, element, self.content)
 
     @property
     def is_blank(self) -> bool:
