@@ -70,6 +70,12 @@ def triangle(b, scores, diagonal=None, upper=0):
     return b.op("Trilu", b.expand(b.const(True), b.dims(scores, [2, 3])), diagonal, upper=upper)
 
 
+def as_flax(b, scores):
+    positions = b.cast(b.range(b.dim(scores, 2)), np.int32)
+    flags = b.cast(b.unsqueeze(positions, [1]) >= positions, np.float32)
+    return b.where(~b.op("Equal", flags, 0), scores, LOWEST)
+
+
 def as_gpt2(b, scores):
     flags = b.unsqueeze(b.cast(visible(b, scores), np.float32), [0, 1])
     return scores * flags - 1e4 * (1 - flags)
@@ -100,6 +106,7 @@ FUSED = {
     "causal by a triangle": (masked(lambda b, s, m: b.where(triangle(b, s), s, -1e9)), "is_causal"),
     "causal by the other": (masked(lambda b, s, m: b.where(triangle(b, s, 1, 1), -1e9, s)), "is_causal"),
     "causal as GPT-2": (masked(lambda b, s, m: as_gpt2(b, s)), "is_causal"),
+    "causal as Flax": (masked(lambda b, s, m: as_flax(b, s)), "is_causal"),
     "causal and fixed": ((lambda b, x: layer(b, x, lambda s: as_gpt2(b, s)), ["n", 5, 16]), "is_causal"),
     "not causal if strict": (masked(lambda b, s, m: b.where(visible(b, s, "Greater"), s, -1e9)), "mask"),
     "not causal if shifted": (masked(lambda b, s, m: b.where(triangle(b, s, 1), s, -1e9)), "mask"),

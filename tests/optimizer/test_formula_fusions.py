@@ -10,6 +10,10 @@ def tanh_gelu(b, x, cubic=0.044715):
     return 0.5 * x * (1 + b.op("Tanh", math.sqrt(2 / math.pi) * (x + cubic * x * x * x)))
 
 
+def hard_sigmoid(b, x):
+    return b.op("Clip", x + 3, 0, 6) / 6
+
+
 def rectified(b, x, slope, below=None):
     return b.op("Relu", x) - slope * b.op("Relu", -(below or x))
 
@@ -28,6 +32,9 @@ test_activations = rewrite_table([
             opset=13, HardSigmoid=1, Mul=1),
     Rewrite("no hard swish with another shift", lambda b, x: x * b.op("Clip", x + 2, 0, 6) / 6, ROWS_OF_8,
             Clip=1),
+    Rewrite("a gate from a layer is a Clip", lambda b, x: x * hard_sigmoid(b, x @ weights(8, 8)), ["n", 8],
+            Clip=1, HardSigmoid=0, Mul=1, Add=0),
+    Rewrite("not any other gate", lambda b, x, y: x * hard_sigmoid(b, y), ["n", 8], ["n", 8], HardSigmoid=1),
     Rewrite("prelu", lambda b, x: rectified(b, x, weights(8)), ROWS_OF_8, PRelu=1, Relu=0),
     Rewrite("leaky relu", lambda b, x: rectified(b, x, 0.3), ROWS_OF_8, LeakyRelu=1, Relu=0),
     Rewrite("no prelu of two tensors", lambda b, x, y: rectified(b, x, 0.3, y), ROWS_OF_8, ROWS_OF_8, Relu=2),

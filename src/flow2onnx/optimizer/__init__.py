@@ -8,7 +8,7 @@ from flow2onnx.builder import Builder
 from flow2onnx.errors import InternalError, UnsupportedError
 from flow2onnx.optimizer.clean_up import clean_up
 from flow2onnx.optimizer.control_flow import simplify_control_flow
-from flow2onnx.optimizer.fusions.activations import fuse_activations
+from flow2onnx.optimizer.fusions.activations import fuse_activations, spell_out_gates
 from flow2onnx.optimizer.fusions.affine import fold_affine, fuse_products
 from flow2onnx.optimizer.fusions.attention import fuse_attention
 from flow2onnx.optimizer.fusions.dilation import fuse_dilated_convolutions
@@ -51,7 +51,7 @@ PASSES = (
     _EXPAND_BLOCK_OPS,
     Pass("fold into convolutions and products", _FOLD),
     Pass("choose layouts", TransposeOptimizer()),
-    Pass("absorb transposes", Rules(absorb_transposes, _FOLD)),
+    Pass("absorb transposes", Rules(absorb_transposes, spell_out_gates, _FOLD)),
     Pass("choose runtime forms", Rules(choose_runtime_forms, fold_into_lookups, collapse_reshapes)),
     Pass("choose quantized forms", Rules(choose_quantized_forms, collapse_reshapes)),
     _FUSE_ATTENTION,  # last, since the others would respell it

@@ -8,9 +8,10 @@ from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import FLOAT16, FLOAT32
 from flow2onnx.optimizer.fusions.polynomial import Powers, ancestors, expand, is_formula, producers
 from flow2onnx.rewrite import NoMatch, Rewritten, Rules
-from flow2onnx.rewrite.patterns import ranks_known, scalar, sole
+from flow2onnx.rewrite.patterns import behind_transposes, ranks_known, scalar, sole
 
 fuse_activations = Rules()
+spell_out_gates = Rules()
 
 _ROOT_HALF, _SLOPE = math.sqrt(0.5), math.sqrt(2 / math.pi)
 # Gelu's three formulas. Each entry has f's argument by powers of x, and the result by powers of (x, f).
@@ -74,6 +75,20 @@ def _gate_input(gate: Node) -> Value | None:
     shifted = gate[0].made_by("Add")
     x = next(ancestors(shifted, 1), None) if shifted and _limits(gate) == (gate[0], 0, 6) else None
     return x if x and is_formula(expand(gate[0], x), {(0,): 3, (1,): 1}) else None
+
+
+@spell_out_gates.rule("Mul")
+def gate_of_another_tensor(b: Builder, node: Node) -> Value | None:
+    """x * HardSigmoid(y, alpha=1/6)  ->  x * Clip(y / 6 + 1 / 2, 0, 1), whose arithmetic folds into y's layer
+
+    OpenCV takes the first for HardSwish(y), and so gets MobileNetV3's squeeze-and-excite wrong.
+    """
+    for x, other in permutations(node.operands):
+        gate = sole(other, "HardSigmoid")
+        if gate and _gate_input(gate) not in (None, x) and ranks_known(gate):
+            if behind_transposes(gate[0])[0].made_by("Conv", "Gemm") and x.dtype == FLOAT32:
+                return x * b.op("Clip", gate[0] * (1 / 6) + 0.5, 0, 1)
+    return None
 
 
 @fuse_activations.rule("Add", "Sub")

@@ -76,13 +76,13 @@ def causal_offset(mask: Mask, lengths: tuple[Dim, Dim]) -> Dim | None:
         return None
     while flags.shape[-2:] == lengths and number <= HIDES:
         if flags.is_const:
-            return _constant_offset(np.where(flags.array() == keeps, 0, number), lengths)
-        node = flags.made_by("Cast", "Expand", "Not", *op_kinds.RESHAPES)
-        if node is None or node[0].known_shape is None:
+            return _constant_offset(np.where(flags.array().astype(bool) == keeps, 0, number), lengths)
+        node = flags.made_by("Cast", "Equal", "Expand", "Not", *op_kinds.RESHAPES)
+        if node is None or node[0].known_shape is None or (node.op == "Equal" and scalar(node[1]) != 0):
             return _computed_offset(flags, keeps)
         if node.op in op_kinds.RESHAPES and without_units(node[0].shape) != without_units(flags.shape):
             break
-        flags, keeps = node[0], keeps != (node.op == "Not")
+        flags, keeps = node[0], keeps != (node.op in ("Equal", "Not"))
     return None
 
 
@@ -144,7 +144,9 @@ def _first_position(value: Value, axis: int) -> Dim | None:
     if len(shape) < -axis or without_units(shape) != (shape[axis],):
         return None
     shift: Dim = 0
-    while node := value.made_by("Add", "Sub", *op_kinds.RESHAPES):
+    while node := value.made_by("Add", "Cast", "Sub", *op_kinds.RESHAPES):
+        if value.dtype.itemsize < 4:  # positions would wrap or round
+            return None
         if node.op in ("Add", "Sub"):
             if (step := _size(node[1])) is None:
                 return None
