@@ -11,16 +11,31 @@ from flow2onnx.targets.target import Target
 
 
 def lower(b: Builder, target: Target) -> None:
-    """Afterwards the model can only be encoded."""
+    """Afterwards the model can only be encoded. Refuses, all at once, whatever the target cannot run."""
     store_shared_weights_once(b)
-    rules = Rules(expand_block_ops, expand_error_functions, for_older_opsets, target.rules)
+    rules = Rules(expand_block_ops, expand_error_functions, for_older_opsets)
     if not b.model.is_foreign:
-        rules = Rules(rules, target.workarounds)
+        for op, workarounds in target.workarounds.by_op.items():
+            unwanted = target.unwanted_workarounds.by_op.get(op, ())
+            rules.by_op.setdefault(op, []).extend(rule for rule in workarounds if rule not in unwanted)
     rules(b)
+    if target.preparations or target.warnings or target.model_limits:
+        _fit(b, target)
     for node in b.model.graph.walk():
         if not node.domain:
             respell(b, node)
     _give_outputs_their_own_nodes(b, b.model.graph)
+
+
+def _fit(b: Builder, target: Target) -> None:
+    """A walk of its own, so that no workaround for onnxruntime's accuracy undoes a target's rule."""
+    from flow2onnx.targets.obstacles import refuse_obstacles
+
+    b.runtime, b.folds_weights = target, True
+    for prepare in target.preparations:
+        prepare(b)
+    Rules(for_older_opsets, target.rules)(b)
+    refuse_obstacles(b.model, target)
 
 
 def _give_outputs_their_own_nodes(b: Builder, graph: Graph) -> None:

@@ -1,39 +1,92 @@
 """A Target: what a runtime or a device supports, and the rules that lower the rest."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol, TypeAlias
+
+from flow2onnx.builder import Builder
 from flow2onnx.builder.runtime import Evaluator
 from flow2onnx.builder.schemas import Schema
+from flow2onnx.ir import Model, Node
 from flow2onnx.ir.dtypes import DType
+from flow2onnx.ir.graph import Origin
 from flow2onnx.rewrite import Rules
+
+
+class Gap(NamedTuple):
+    """Something about a node that a runtime cannot do."""
+
+    reason: str  # a sentence that names the runtime
+    way_out: str = ""  # if there is a better one than to cut the model before the node
+    traits: frozenset[str] = frozenset()  # those of the node that are to blame; none if the op itself is
+    is_of_type: bool = False
+
+
+class Support(Protocol):
+    """What a Target needs of a support table."""
+
+    def supports(self, schema: Schema, dtype: DType | None) -> bool: ...
+
+    def allows(self, op: str, dtype: DType | None = None, traits: Iterable[str] = ()) -> bool: ...
+
+    def gaps(self, node: Node) -> list[Gap]: ...
+
+    def boundary_gaps(self, model: Model) -> Iterable[tuple[Origin, Gap]]: ...
+
+
+Limit: TypeAlias = Callable[[Node], Iterable[Gap]]
+ModelLimit: TypeAlias = Callable[[Model], Iterable[tuple[Origin, Gap]]]
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
-    # Each tells whether a runtime has an op, for an element type if one is given.
-    kernel_tables: tuple[Callable[[Schema, DType | None], bool], ...] = ()
-    rules: Rules = field(default_factory=Rules)  # lower what it lacks to what it has
-    # Rules for where its kernels fall short of ONNX's definition. A foreign file is spared them, since its
-    # author saw and accepted those kernels' results.
-    workarounds: Rules = field(default_factory=Rules)
+    tables: tuple[Support, ...] = ()  # measured
+    limits: tuple[Limit, ...] = ()  # what the tables do not show. A gap that is not lowered is refused
+    model_limits: tuple[ModelLimit, ...] = ()  # the same, where it takes more than one node to tell
+    warnings: tuple[Limit, ...] = ()  # limits that nobody measured, which only make a note
+    preparations: tuple[Callable[[Builder], object], ...] = ()  # passes that run once, before the rules
+    rules: Rules = field(default_factory=Rules)  # its own; the shared lowerings come on top
     max_rank: int | None = None
     symmetric_int8: bool = False  # whether it quantizes only to int8 with a zero point of 0
     runners: tuple[str, ...] = ()  # the modules that run a file in it
-    runner: str | None = None  # the module that runs a file in it
+    # The rest is about onnxruntime, which every file must run in too.
+    kernel_tables: tuple[Callable[[Schema, DType | None], bool], ...] = ()
+    # Rules for where its kernels fall short of ONNX's definition. A foreign file is spared them, since its
+    # author saw and accepted those kernels' results.
+    workarounds: Rules = field(default_factory=Rules)
+    unwanted_workarounds: Rules = field(default_factory=Rules)  # those whose results this target cannot run
     evaluate: Evaluator | None = None
 
     def supports(self, schema: Schema, dtype: DType | None) -> bool:
-        return all(table(schema, dtype) for table in self.kernel_tables)
+        tables = [*self.kernel_tables, *(table.supports for table in self.tables)]
+        return all(table(schema, dtype) for table in tables)
 
-    def combined(self, other: "Target") -> "Target":
+    def allows(self, op: str, dtype: DType | None = None, *traits: str) -> bool:
+        """Whether the measured runtimes would run a node with these traits."""
+        return all(table.allows(op, dtype, traits) for table in self.tables)
+
+    def gaps(self, node: Node) -> list[Gap]:
+        limits = [*(table.gaps for table in self.tables), *self.limits]
+        return [gap for limit in limits for gap in limit(node)]
+
+    def combined(self, other: Target) -> Target:
         """The target that supports only what both do."""
         return replace(
             self,
             name=f"{self.name}, {other.name}",
-            kernel_tables=self.kernel_tables + other.kernel_tables,
-            rules=Rules(other.rules, self.rules),
-            workarounds=Rules(other.workarounds, self.workarounds),
+            tables=self.tables + other.tables,
+            limits=self.limits + other.limits,
+            model_limits=self.model_limits + other.model_limits,
+            warnings=self.warnings + other.warnings,
+            preparations=self.preparations + other.preparations,
+            rules=Rules(self.rules, other.rules),
             max_rank=min(filter(None, [self.max_rank, other.max_rank]), default=None),
+            symmetric_int8=self.symmetric_int8 or other.symmetric_int8,
+            runners=self.runners + other.runners,
+            kernel_tables=self.kernel_tables + other.kernel_tables,
+            workarounds=Rules(other.workarounds, self.workarounds),
+            unwanted_workarounds=Rules(self.unwanted_workarounds, other.unwanted_workarounds),
         )

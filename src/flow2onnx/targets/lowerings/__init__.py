@@ -1,0 +1,27 @@
+"""Rules that turn what a runtime lacks into ops that it has. All targets share them.
+
+Each rule applies only to a node at which the target has a gap. Its result may have gaps of its own, which
+other rules close, so no rule may lead back to the form that it began with.
+"""
+
+from flow2onnx.rewrite import Rules
+from flow2onnx.targets.lowerings import (
+    element_types,
+    elementwise,
+    fourier,
+    indexing,
+    layers,
+    loops,
+    quantization,
+    recurrent,
+    resize,
+    scatters,
+    slices,
+)
+from flow2onnx.targets.onnxruntime.missing_kernels import missing_kernels
+
+_TOPICS = elementwise, fourier, indexing, layers, loops, quantization, recurrent, resize, scatters, slices
+
+# What the rules make must run in onnxruntime too.
+LOWERINGS = Rules(*(topic.lowerings for topic in _TOPICS), element_types.lowerings, missing_kernels)
+UNROLLING = loops.unrolling

@@ -1,0 +1,69 @@
+"""An op on an element type that the runtime has no kernel for: cast, compute, cast back."""
+
+import numpy as np
+
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float
+from flow2onnx.rewrite import ANY_OP, NoMatch, Rewritten, Rules
+from flow2onnx.targets.lowerings.gaps import target_of
+from flow2onnx.targets.traits import element_type
+
+lowerings = Rules()
+
+# On whole numbers that it holds exactly, float32 gives the same as an integer type in these.
+_EXACT_IN_FLOATS = frozenset(
+    "Abs ArgMax ArgMin Clip Concat DepthToSpace Equal Expand Gather GatherElements GatherND Greater Less Max "
+    "MaxPool Min Pad ReduceMax ReduceMin Reshape Slice SpaceToDepth Split Tile TopK Transpose Where".split()
+)
+# These depend on the width of their type.
+_NEVER_WIDENED = ("BitCast", "BitShift", "Cast", "CastLike", "DequantizeLinear")
+
+
+def _lacks_type(b: Builder, node: Node) -> bool:
+    return any(gap.is_of_type for gap in target_of(b).gaps(node))
+
+
+@lowerings.rule("Relu", "Neg", "Abs", "Sign")
+def on_integers(b: Builder, node: Node) -> Value | None:
+    """Relu(x)  ->  Max(x, 0), and so on, where only the kernels of two operands take integers"""
+    x = node[0]
+    if x.dtype.kind != "i" or not _lacks_type(b, node):
+        return None
+    if node.op == "Sign":
+        return b.cast(x > 0, x.dtype) - b.cast(x < 0, x.dtype)
+    if node.op == "Neg":
+        return x * -1
+    return b.op("Max", x, 0 if node.op == "Relu" else x * -1)
+
+
+@lowerings.rule(ANY_OP)
+def in_another_type(b: Builder, node: Node) -> Rewritten:
+    """Op(x)  ->  Cast(Op(Cast(x, a type that holds it)))"""
+    if node.domain or node.op in _NEVER_WIDENED or not _lacks_type(b, node):
+        return None
+    dtype, schema = element_type(node), b.schema(node.op)
+    stand_in = next((each for each in _stand_ins(node, dtype) if target_of(b).allows(node.op, each)), None)
+    if stand_in is None or schema is None:
+        return NoMatch(f"the target has no type that holds {dtype}")
+    if node.op == "ConstantOfShape":
+        return b.cast(b.expand(node.attrs["value"].astype(stand_in).reshape(()), node[0]), dtype)
+    if not node.operands:
+        return None
+    if dtype == FLOAT64:
+        b.note(f"{node.op} is computed in float32, because the target has no float64 kernel for it")
+    variable = schema.input_type(1 if node.op == "Where" else 0)
+    inputs = [
+        b.cast(value, stand_in) if value and schema.input_type(i) == variable else value
+        for i, value in enumerate(node.inputs)
+    ]
+    results = b.ops(node.op, len(node.outputs), *inputs, **node.attrs)
+    return [b.cast(result, output.dtype) for result, output in zip(results, node.outputs)]
+
+
+def _stand_ins(node: Node, dtype: DType) -> list[DType]:
+    if is_float(dtype):
+        return [FLOAT32]
+    integers = [each for each in (INT32, INT64) if np.can_cast(dtype, each)]
+    fits_float = dtype == BOOL or (dtype.kind in "iu" and dtype.itemsize <= 2)
+    return [*integers, FLOAT32] if fits_float and node.op in _EXACT_IN_FLOATS else integers

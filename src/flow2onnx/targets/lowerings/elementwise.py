@@ -1,0 +1,93 @@
+"""Activations and reductions whose kernels overflow or are missing, as formulas."""
+
+import functools
+import math
+import operator
+
+from flow2onnx.builder import Builder
+from flow2onnx.builder.formulas import widened
+from flow2onnx.ir import Node, Value
+from flow2onnx.targets.lowerings.gaps import Lowerings
+
+lowerings = Lowerings()
+
+_SERIES_BELOW = 0.02  # there, three terms of log(1 + u) are as exact as float32
+
+
+@lowerings.of("Softplus")
+def stable_softplus(b: Builder, node: Node) -> Value:
+    """Softplus(x)  ->  Relu(x) + log(1 + u), with u = Exp(-Abs(x))
+
+    The logarithm of a small u is a series. A runtime may simplify the usual trick for it, (1 + u) - 1, away.
+    """
+    x = widened(b, node[0])
+    u = b.op("Exp", -b.op("Abs", x))
+    series = u * (1 + u * (u * (1 / 3) - 0.5))
+    return b.cast(b.op("Relu", x) + b.where(u < _SERIES_BELOW, series, b.op("Log", u + 1)), node.output.dtype)
+
+
+@lowerings.of("Softmax", "LogSoftmax", "Hardmax", "ArgMax", "ArgMin", blamed="a vector")
+def vector_as_matrix(b: Builder, node: Node) -> Value:
+    """Op(vector)  ->  Squeeze(Op(matrix of one row))"""
+    return b.squeeze(b.op(node.op, b.unsqueeze(node[0], [0]), **node.attrs_with(axis=1)), [0])
+
+
+@lowerings.of("LogSoftmax")
+def stable_log_softmax(b: Builder, node: Node) -> Value:
+    """LogSoftmax(x)  ->  y - Log(Sum(Exp(y))), with y = x - Max(x)"""
+    axes = [node.attrs["axis"]]
+    shifted = node[0] - b.reduce("Max", node[0], axes, keepdims=True)
+    return shifted - b.op("Log", b.reduce("Sum", b.op("Exp", shifted), axes, keepdims=True))
+
+
+@lowerings.of("ReduceLogSumExp")
+def stable_log_sum_exp(b: Builder, node: Node) -> Value | None:
+    """LogSumExp(x)  ->  m + Log(Sum(Exp(x - m))), with m = Max(x), or 0 where that is infinite"""
+    if node.optional(1):
+        return None
+    x = node[0]
+    axes = node.attrs.get("axes", range(x.rank))
+    peak = b.reduce("Max", x, axes, keepdims=True)
+    peak = b.where(b.op("Abs", peak) < math.inf, peak, 0)
+    total = peak + b.op("Log", b.reduce("Sum", b.op("Exp", x - peak), axes, keepdims=True))
+    return total if node.attrs["keepdims"] else b.squeeze(total, axes)
+
+
+@lowerings.of("Mish")
+def mish(b: Builder, node: Node) -> Value:
+    """Mish(x)  ->  x * Tanh(Softplus(x))"""
+    return node[0] * b.op("Tanh", b.op("Softplus", node[0]))
+
+
+@lowerings.of("HardSwish")
+def hard_swish(b: Builder, node: Node) -> Value:
+    """HardSwish(x)  ->  x * Clip(x / 6 + 1 / 2, 0, 1)"""
+    return node[0] * b.op("Clip", node[0] * (1 / 6) + 0.5, 0, 1)
+
+
+@lowerings.of("PRelu")
+def parametric_relu(b: Builder, node: Node) -> Value:
+    """PRelu(x, slope)  ->  Where(x < 0, x * slope, x)"""
+    return b.where(node[0] < 0, node[0] * node[1], node[0])
+
+
+@lowerings.of("Clip", blamed="bounds")
+def computed_clip(b: Builder, node: Node) -> Value:
+    """Clip(x, low, high)  ->  Min(Max(x, low), high)"""
+    x = node[0]
+    for op, bound in zip(("Max", "Min"), node.inputs[1:]):
+        x = b.op(op, x, bound) if bound else x
+    return x
+
+
+@lowerings.of("Sum", "Mean")
+def many_terms(b: Builder, node: Node) -> Value:
+    """Sum(x, y, z)  ->  x + y + z"""
+    total: Value = functools.reduce(operator.add, node.operands)
+    return total / len(node.operands) if node.op == "Mean" else total
+
+
+@lowerings.of("Dropout")
+def idle_dropout(b: Builder, node: Node) -> Value | None:
+    """Dropout(x)  ->  x, unless it is training or gives its mask"""
+    return node[0] if len(node.outputs) == 1 and not node.optional(2) else None

@@ -1,0 +1,86 @@
+"""Pad, Slice and Split as a Gather along each axis, which takes any indices in any runtime."""
+
+from flow2onnx.builder import Builder
+from flow2onnx.builder.shape_rules import slice_axes
+from flow2onnx.builder.shape_values import elements
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import INT64
+from flow2onnx.rewrite import NoMatch, Rewritten
+from flow2onnx.targets.lowerings.gaps import Lowerings
+from flow2onnx.targets.lowerings.sizes import size_value
+
+lowerings = Lowerings()
+
+
+@lowerings.of("Pad")
+def pad_by_gather(b: Builder, node: Node) -> Rewritten:
+    """Pad(x)  ->  Gather(Concat(x, one slice of the fill), the place that each result comes from)"""
+    x, pads, given = node[0], node[1], node.optional(3)
+    if given and not given.is_const:
+        return NoMatch("its axes are computed")
+    axes = [axis % x.rank for axis in given.ints()] if given else list(range(x.rank))
+    known = elements(pads) or [None] * (2 * len(axes))
+    padded = [(i, axis) for i, axis in enumerate(axes) if (known[i], known[i + len(axes)]) != (0, 0)]
+    mode, result = node.attrs.get("mode", "constant"), x
+    if mode == "constant":
+        fill = b.reshape(node[2], []) if node.optional(2) else b.const(0, x.dtype)
+        for _, axis in padded:
+            shape = [1 if other == axis else size for other, size in enumerate(b.dims(result))]
+            result = b.concat([result, b.expand(fill, shape)], axis)
+    for i, axis in padded:
+        size, before = b.dim(x, axis), b.gather(pads, i)
+        count = size_value(b, node.output.shape[axis]) or size + before + b.gather(pads, i + len(axes))
+        result = b.gather(result, _source_of_pad(b, b.range(count) - before, size, mode), axis)
+    return result
+
+
+def _source_of_pad(b: Builder, places: Value, size: Value, mode: str) -> Value:
+    if mode == "constant":
+        return b.where((places < 0) | ~(places < size), size, places)
+    if mode == "edge":
+        return b.op("Min", b.op("Max", places, 0), size - 1)
+    if mode == "wrap":
+        return (places % size + size) % size
+    period = b.op("Max", size * 2 - 2, 1)
+    phase = b.op("Max", places, places * -1) % period
+    return b.op("Min", phase, period - phase)
+
+
+@lowerings.of("Slice")
+def slice_by_gather(b: Builder, node: Node) -> Rewritten:
+    """Slice(x)  ->  Gather(x, first + step * Range(count))"""
+    x, axes, steps = node[0], slice_axes(node), node.optional(4)
+    if axes is None:
+        return NoMatch("its axes are computed")
+    starts, ends = b.cast(node[1], INT64), b.cast(node[2], INT64)
+    for i, axis in enumerate(axes):
+        size, step = b.dim(node[0], axis), b.gather(b.cast(steps, INT64), i) if steps else b.const(1, INT64)
+        is_backward = b.cast(step < 0, INT64)
+        first = _position(b, b.gather(starts, i), size, 0, size - is_backward)
+        if (count := size_value(b, node.output.shape[axis])) is None:
+            last = _position(b, b.gather(ends, i), size, is_backward * -1, size - is_backward)
+            count = b.op("Max", (last - first + step - 1 + is_backward * 2) / step, 0)
+        x = b.gather(x, b.range(count) * step + first, axis)
+    return x
+
+
+def _position(b: Builder, bound: Value, size: Value, lowest: Value | int, highest: Value) -> Value:
+    """A bound counted from the start, and brought within the axis."""
+    if bound.is_const:
+        near = max(-(2**31), min(bound.item(), 2**31))  # far enough, and safe to add to
+        position = size + near if near < 0 else b.const(near, INT64)
+    else:
+        position = bound + size * b.cast(bound < 0, INT64)
+    return b.op("Max", b.op("Min", position, highest), lowest)
+
+
+@lowerings.of("Split", blamed=("sizes", "an empty part"))
+def split_by_slices(b: Builder, node: Node) -> list[Value]:
+    """Split(x, sizes)  ->  a Slice for each part"""
+    sizes = node.optional(1) or b.vector(node.attrs["split"])
+    parts, start = [], b.const(0, INT64)
+    for index in range(len(node.outputs)):
+        end = start + b.gather(sizes, index)
+        parts.append(b.slice(node[0], [start], [end], [node.attrs["axis"]]))
+        start = end
+    return parts

@@ -1,0 +1,10 @@
+"""OpenCV's DNN module, with the engine of OpenCV 5."""
+
+from flow2onnx.targets.support_table import support_table
+from flow2onnx.targets.target import Target
+
+OPENCV = Target(
+    name="opencv",
+    tables=(support_table("opencv"),),
+    runners=("flow2onnx.verify.runners.opencv",),
+)

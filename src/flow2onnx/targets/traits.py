@@ -1,0 +1,302 @@
+"""The traits of a node: what, beside its op, may decide whether a runtime can run it.
+
+A Pad, say, may have the traits `mode=reflect`, `pads from data` and `open shapes`. The probe records the
+traits of each node that fails in a runtime, and the lowering looks for them in a model.
+"""
+
+from collections.abc import Callable, Iterator
+
+from flow2onnx.builder import op_kinds
+from flow2onnx.builder.shape_values import elements
+from flow2onnx.ir import Model, Node, Value, dims
+from flow2onnx.ir.dtypes import DType
+from flow2onnx.rewrite.patterns import is_stored, varying_axes
+
+OPEN_SHAPES = "open shapes"
+# The trait of a computed input ends in one of these. Fixed shapes would make the first a constant.
+FROM_SIZES, FROM_DATA = " from sizes", " from data"
+
+# The inputs that a runtime may want to be constants, by position. An underscore is any other input.
+_PARAMETERS = {
+    **dict.fromkeys(["Conv", "ConvTranspose"], "_ weights bias"),
+    **dict.fromkeys(["LSTM", "GRU", "RNN"], "_ weights weights weights"),
+    **dict.fromkeys([*op_kinds.REDUCTIONS, "Squeeze", "Unsqueeze"], "_ axes"),
+    **dict.fromkeys(op_kinds.QUANTIZERS, "_ scale zero_point"),
+    **dict.fromkeys(["BatchNormalization", "InstanceNormalization", "LayerNormalization"], "_ scale bias"),
+    "Clip": "_ bounds bounds",
+    "ConstantOfShape": "shape",
+    "CumSum": "_ axis",
+    "Expand": "_ shape",
+    "Loop": "count",
+    "NonMaxSuppression": "_ _ count thresholds thresholds",
+    "OneHot": "_ depth values",
+    "Pad": "_ pads fill",
+    "PRelu": "_ slope",
+    "Range": "start limit delta",
+    "Reshape": "_ shape",
+    "Resize": "_ roi scales sizes",
+    "Slice": "_ bounds bounds axes steps",
+    "Split": "_ sizes",
+    "Tile": "_ repeats",
+    "TopK": "_ k",
+    "Trilu": "_ k",
+}
+# The attributes that choose between ways to compute, with the defaults that most ops give them.
+_CHOICES = {
+    "align_corners": 0,
+    "allowzero": 0,
+    "antialias": 0,
+    "auto_pad": "NOTSET",
+    "batch_dims": 0,
+    "ceil_mode": 0,
+    "center_point_box": 0,
+    "coordinate_transformation_mode": "half_pixel",
+    "count_include_pad": 0,
+    "direction": "forward",
+    "exclude_outside": 0,
+    "exclusive": 0,
+    "fmod": 0,
+    "input_forget": 0,
+    "largest": 1,
+    "layout": 0,
+    "linear_before_reset": 0,
+    "mode": None,
+    "nearest_mode": "round_prefer_floor",
+    "padding_mode": "zeros",
+    "reduction": "none",
+    "reverse": 0,
+    "select_last_index": 0,
+    "transA": 0,
+}
+_DEFAULT_MODES = {"Pad": "constant", "Resize": "nearest", "DepthToSpace": "DCR", "GridSample": "bilinear"}
+_TYPED_BY = {"Where": 1}  # the input whose element type counts as the node's, if it is not the first
+USUAL_ACTIVATIONS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh"), "RNN": ("Tanh",)}
+_TAKING_NO_TENSOR = ("ConstantOfShape", "If", "Loop", "Range")
+_HIGH_RANK = 6
+_FAR = 2**31 - 1  # a slice bound from here on means "to the end"
+
+_Finder = Callable[[Node], Iterator[str]]
+_FINDERS: dict[str, list[_Finder]] = {}
+
+
+def element_type(node: Node) -> DType:
+    """The type that the node computes in."""
+    if not node.operands or node.subgraphs or node.op == "ConstantOfShape":
+        return node.output.dtype
+    return node[_TYPED_BY.get(node.op, 0)].dtype
+
+
+def traits_of(node: Node) -> frozenset[str]:
+    found = [*_shapes(node), *_computed_parameters(node), *_choices(node)]
+    if all(value.known_shape is not None for value in (*node.operands, *node.outputs)) or node.subgraphs:
+        found += [trait for finder in _FINDERS.get(node.op, ()) for trait in finder(node)]
+    return frozenset(found)
+
+
+def is_from_sizes(value: Value) -> bool:
+    """Whether the shapes of the model's inputs are all that `value` depends on."""
+    known = elements(value)
+    return known is not None and not any(item is None or dims.is_anonymous(item) for item in known)
+
+
+def parameters(node: Node) -> list[tuple[str, Value]]:
+    """The inputs that are constants in most models, with their names."""
+    named = zip(_PARAMETERS.get(node.op, "").split(), node.inputs)
+    return [(name, value) for name, value in named if name != "_" and value]
+
+
+def has_type(model: Model, dtype: DType) -> bool:
+    return any(value.dtype == dtype for node in model.graph.walk() for value in node.operands)
+
+
+def _shapes(node: Node) -> Iterator[str]:
+    if any(value.static_shape is None for value in node.operands):
+        yield OPEN_SHAPES
+    if any(len(value.known_shape or ()) >= _HIGH_RANK for value in node.operands):
+        yield f"{_HIGH_RANK} or more dims"
+    if node.operands and node.op not in _TAKING_NO_TENSOR:
+        shape = (node.output if node.op in op_kinds.BROADCASTING else node[0]).known_shape
+        if shape is not None and len(shape) < 2:
+            yield "a vector" if shape else "a scalar"
+
+
+def _computed_parameters(node: Node) -> Iterator[str]:
+    for name, value in parameters(node):
+        if not is_stored(value):
+            yield name + (FROM_SIZES if is_from_sizes(value) else FROM_DATA)
+
+
+def _choices(node: Node) -> Iterator[str]:
+    for name, value in node.attrs.items():
+        if name in _CHOICES and value not in (_CHOICES[name], _DEFAULT_MODES.get(node.op)):
+            # GridSample's modes lost their "bi" at opset 20.
+            spelled = str(value).replace("bilinear", "linear").replace("bicubic", "cubic")
+            if (node.op, spelled) != ("GridSample", "linear"):
+                yield f"{name}={spelled}"
+
+
+def _finds_traits(*ops: str) -> Callable[[_Finder], _Finder]:
+    def register(finder: _Finder) -> _Finder:
+        for op in ops:
+            _FINDERS.setdefault(op, []).append(finder)
+        return finder
+
+    return register
+
+
+def _has_negative(value: Value | None) -> bool:
+    return value is not None and value.is_const and bool((value.array() < 0).any())
+
+
+@_finds_traits("Cast")
+def _cast(node: Node) -> Iterator[str]:
+    yield f"to={node.output.dtype}"
+
+
+@_finds_traits("Conv", "ConvTranspose", "AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool")
+def _window(node: Node) -> Iterator[str]:
+    if node[0].rank != 4:
+        yield f"{node[0].rank - 2}-D"
+    if max(node.attrs.get("dilations", [1])) > 1:
+        yield "dilations"
+    if node.attrs.get("group", 1) > 1:
+        yield "groups"
+    if any(node.attrs.get("output_padding", ())):
+        yield "output_padding"
+    if "output_shape" in node.attrs:
+        yield "output_shape"
+    if len(node.outputs) > 1:
+        yield "indices"
+    pads = node.attrs.get("pads", ())
+    if pads[: len(pads) // 2] != pads[len(pads) // 2 :]:
+        yield "uneven pads"
+    if not isinstance(node[0].shape[1], int):
+        yield "open channels"
+
+
+@_finds_traits("LSTM", "GRU", "RNN")
+def _recurrent(node: Node) -> Iterator[str]:
+    for index, name in ((4, "sequence_lens"), (7, "peepholes")):
+        if node.optional(index):
+            yield name
+    if not node.optional(5) or (node.op == "LSTM" and not node.optional(6)):
+        yield "no initial state"
+    usual = USUAL_ACTIVATIONS[node.op]
+    if node.attrs.get("activations", usual) not in (usual, usual * 2):
+        yield "other activations"
+    elif "activations" in node.attrs:
+        yield "stated activations"
+    if "clip" in node.attrs:
+        yield "clip"
+
+
+@_finds_traits("Gather", "GatherElements", "GatherND")
+def _gather(node: Node) -> Iterator[str]:
+    if _has_negative(node[1]):
+        yield "negative indices"
+
+
+@_finds_traits("ScatterElements")
+def _scatter(node: Node) -> Iterator[str]:
+    axis = node.attrs["axis"]
+    if dims.bounds(node[0].shape[axis] - node[1].shape[axis])[0] < 0:
+        yield "more updates than rows"
+
+
+@_finds_traits("MatMul")
+def _product(node: Node) -> Iterator[str]:
+    if node[1].rank == 1:
+        yield "a vector"
+
+
+@_finds_traits("Pad")
+def _pad(node: Node) -> Iterator[str]:
+    if _has_negative(node[1]):
+        yield "negative pads"
+
+
+@_finds_traits("PRelu")
+def _slope(node: Node) -> Iterator[str]:
+    if varying_axes(node[1], node[0].rank) not in ([], [1]):
+        yield "a slope that is not per channel"
+
+
+@_finds_traits("Resize")
+def _resize(node: Node) -> Iterator[str]:
+    if node[0].rank != 4:
+        yield f"{node[0].rank - 2}-D"
+    if {0, 1} & set(resized_axes(node)):
+        yield "a change of batch or channels"
+    if "mode" not in node.attrs:
+        yield "no mode"
+
+
+def resized_axes(node: Node) -> list[int]:
+    """The axes that a Resize is known to change, or all but the first two if nothing is known."""
+    x, scales, sizes = node[0], node.optional(2), node.optional(3)
+    axes = [axis % x.rank for axis in node.attrs.get("axes", range(x.rank))]
+    if sizes and None not in (known := elements(sizes) or [None])[:2]:
+        return [axis for axis, size in zip(axes, known) if size != x.shape[axis]]
+    if not sizes and scales and scales.is_const:
+        return [axis for axis, scale in zip(axes, scales.array()) if scale != 1]
+    return [axis for axis in axes if axis > 1]
+
+
+@_finds_traits("Slice")
+def _slice(node: Node) -> Iterator[str]:
+    steps = node.optional(4)
+    if _has_negative(steps):
+        yield "negative steps"
+    elif steps and steps.is_const and max(steps.ints()) > 1:
+        yield "steps"
+    if node[1].is_const and node[2].is_const and (node.optional(3) is None or node[3].is_const):
+        axes = node[3].ints() if node.optional(3) else range(node[0].rank)
+        for axis, start, end in zip(axes, node[1].ints(), node[2].ints()):
+            if not isinstance(node[0].shape[axis], int) and (start < -1 or 1 < end < _FAR):
+                yield "bounds that may lie outside"
+
+
+@_finds_traits("Split")
+def _split(node: Node) -> Iterator[str]:
+    if 0 in node.attrs.get("split", ()):
+        yield "an empty part"
+
+
+@_finds_traits("Loop")
+def _loop(node: Node) -> Iterator[str]:
+    body, states = node.attrs["body"], node.inputs[2:]
+    if has_condition(node):
+        yield "a condition"
+    if len(node.outputs) > len(states):
+        yield "stacked outputs"
+    for before, after in zip(body.inputs[2:], body.outputs[1:]):
+        changes = (
+            dims.bounds(new - old) for old, new in zip(before.known_shape or (), after.known_shape or ())
+        )
+        if any(low > 0 or high < 0 for low, high in changes):
+            yield "state that grows"
+
+
+def has_condition(loop: Node) -> bool:
+    """Whether anything but its count may end a Loop."""
+    body = loop.attrs["body"]
+    flags = [loop.optional(1), body.outputs[0]]
+    return not all(flag in (None, body.inputs[1]) or (flag.is_const and flag.item()) for flag in flags)
+
+
+@_finds_traits("If")
+def _branches(node: Node) -> Iterator[str]:
+    pairs = zip(*(branch.outputs for branch in node.subgraphs))
+    if any(one.known_shape != other.known_shape for one, other in pairs):
+        yield "branches of different shapes"
+
+
+@_finds_traits(*op_kinds.QUANTIZERS)
+def _quantizer(node: Node) -> Iterator[str]:
+    integers, zero = node.output if node.op == "QuantizeLinear" else node[0], node.optional(2)
+    if integers.dtype != "int8":
+        yield str(integers.dtype)
+    if zero and (not zero.is_const or zero.array().any()):
+        yield "a zero point"
+    if not node[0].is_const and node.op == "DequantizeLinear" and not node[0].made_by("QuantizeLinear"):
+        yield "integers from another op"

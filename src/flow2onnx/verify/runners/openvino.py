@@ -1,0 +1,33 @@
+"""An ONNX file in OpenVINO, on the CPU and in full precision."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from flow2onnx.verify.runners import Arrays
+from flow2onnx.verify.runners.child_process import import_runtime
+from flow2onnx.verify.runners.declared import Declared
+
+NAME = "OpenVINO"
+# By default, OpenVINO computes in bfloat16 or int8 wherever the CPU is faster that way.
+_FULL_PRECISION = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+
+
+def library() -> Any:
+    # The import of OpenVINO's own converter sends telemetry. This entry blocks it, and OpenVINO does without.
+    sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+    return import_runtime("openvino", NAME, "'flow2onnx[openvino]'")
+
+
+def version() -> str:
+    return str(library().__version__).partition("-")[0]
+
+
+class Runner:
+    def __init__(self, model: Path) -> None:
+        self._model = library().Core().compile_model(model, "CPU", _FULL_PRECISION)
+        self._declared = Declared(model)
+
+    def run(self, feed: Arrays) -> Arrays:
+        results = self._model(feed)
+        return self._declared.results([results[name] for name in self._declared.outputs])

@@ -1,0 +1,47 @@
+"""A file for a target always loads there, with or without verification, if that runtime is installed."""
+
+import importlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.ir import Model
+from flow2onnx.ir.names import Names
+from flow2onnx.targets.obstacles import way_out_of_unforeseen
+from flow2onnx.targets.support_table import is_custom
+from flow2onnx.translate.problems import Blocked, Obstacle, raise_if_blocked
+from flow2onnx.verify.runners.child_process import Child, Missing, RunError, Stopped
+from flow2onnx.verify.runners.targets import LIMITS, name_and_version
+
+
+def load_in_targets(runners: Sequence[str], model: Model, path: Path) -> Iterator[str]:
+    """Refuse the file at `path`, which holds `model`, if a runtime does. Gives a note on each runtime."""
+    for runner in runners:
+        module = importlib.import_module(runner)
+        if any(map(is_custom, model.graph.walk())):
+            yield f"the file was not checked in {module.NAME}, which needs your kernels for its custom ops"
+            continue
+        name = module.NAME
+        try:
+            with Child(module.library) as child:
+                name = name_and_version(child, runner)
+                child.load(module.Runner, path, limits=LIMITS)
+        except (Missing, Stopped) as error:
+            yield f"the file was not checked in {module.NAME}: {error}"
+        except RunError as error:
+            raise_if_blocked([Blocked(_obstacle(runner, name, model, path, error))])
+        else:
+            yield f"the file loads in {name}"
+
+
+def _obstacle(runner: str, name: str, model: Model, path: Path, error: RunError) -> Obstacle:
+    from flow2onnx.verify.locate.target_node import first_faulty_node
+
+    culprit = first_faulty_node(runner, path, None)
+    origins = {label: node.origin for node, label in Names(model).nodes.items()}
+    what = f"ONNX's {culprit.op} as it stands here" if culprit else "the file"
+    reason = f"{name} cannot load {what} ({error}); {way_out_of_unforeseen(model)}"
+    origin = origins[culprit.name] if culprit else None
+    if origin is None:
+        return Obstacle("model", model.name, UnsupportedError(reason))
+    return Obstacle(origin.op, origin.name, UnsupportedError(reason))

@@ -1,0 +1,60 @@
+"""Measure what each installed runtime supports, op by op, and write its table and docs/target-ops.md.
+
+python tools/probe_targets.py [TARGET ...] [--ops Pad,Resize] [--verbose]
+"""
+
+import argparse
+import importlib
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+from flow2onnx.targets.support_table import TABLES, Row
+from flow2onnx.verify.runners.child_process import Child, RunError
+from target_probes import arithmetic, arrays, layers
+from target_probes.measurement import Measurement
+
+RUNTIMES = ("openvino", "opencv", "tract", "tensorrt")
+
+
+def measure(target: str, ops: Collection[str] = (), verbose: bool = False) -> tuple[str, dict[str, Row]]:
+    """The runtime's name and version, and a row for each of these ops, or for all."""
+    by_op = defaultdict(list)
+    for probe in [*arithmetic.PROBES, *arrays.PROBES, *layers.PROBES]:
+        if not ops or probe.op in ops:
+            by_op[probe.op].append(probe)
+    module = importlib.import_module(f"flow2onnx.verify.runners.{target}")
+    runtime = f"{module.NAME} {module.version()}"
+    with Child() as child, tempfile.TemporaryDirectory() as folder:
+        measurement = Measurement(child, module.Runner, Path(folder), verbose)
+        rows = {op: measurement.row(probes) for op, probes in by_op.items()}
+    return runtime, {op: row for op, row in rows.items() if row}
+
+
+def write_table(path: Path, runtime: str, rows: dict[str, Row]) -> None:
+    """A line for each op, so that a new version of a runtime makes a readable diff."""
+    lines = ",\n".join(f"{json.dumps(op)}: {json.dumps(row)}" for op, row in sorted(rows.items()))
+    path.write_text(f'{{"runtime": {json.dumps(runtime)}, "ops": {{\n{lines}\n}}}}\n')
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("targets", nargs="*", default=RUNTIMES, help=f"of {', '.join(RUNTIMES)}")
+    parser.add_argument("--ops", type=lambda text: text.split(","), default=(), help="keep the other rows")
+    parser.add_argument("--verbose", action="store_true", help="print why each probe fails")
+    args = parser.parse_args()
+    for target in args.targets:
+        path = TABLES / f"{target}.json"
+        try:
+            runtime, rows = measure(target, args.ops, args.verbose)
+        except RunError as error:
+            print(f"{target} was not probed: {error}")
+            continue
+        write_table(path, runtime, json.loads(path.read_bytes())["ops"] | rows if args.ops else rows)
+        print(f"{runtime}: {len(rows)} ops probed")
+
+
+if __name__ == "__main__":
+    main()

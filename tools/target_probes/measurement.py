@@ -1,0 +1,115 @@
+"""Running probes in a runtime, and turning the outcomes into a row of its table."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from flow2onnx.errors import Flow2OnnxError
+from flow2onnx.targets.onnxruntime.session import open_session
+from flow2onnx.targets.support_table import FAILS, WRONG, Row, type_name
+from flow2onnx.targets.traits import element_type
+from flow2onnx.verify.runners.child_process import Child, Limits, RunError
+from target_probes.arithmetic import TYPES
+from target_probes.probe import Instance, Probe
+
+_LIMITS = Limits(seconds=30, memory=2**32)
+_USUAL_TYPES = TYPES[:8]  # the others are probed only on ops that take no floats, and on Cast
+
+
+class Measurement:
+    def __init__(self, child: Child, runner: type, folder: Path, verbose: bool = False) -> None:
+        self._child, self._file, self._verbose = child, folder / "probe.onnx", verbose
+        self._runner = runner
+        self._outcomes: dict[bytes, str | None] = {}
+
+    def row(self, probes: list[Probe]) -> Row | None:
+        """What the runtime makes of one op. None if onnxruntime, the oracle, lacks it."""
+        failures: dict[frozenset[str], str] = {}
+        types: dict[str, bool] = {}
+        plainest: tuple[Probe, bool] | None = None  # the first that passes, with open shapes if it can
+        for probe in probes:
+            # A probe's own type is the first that ONNX allows.
+            fixed = next(_instances(probe, TYPES, is_open=False), None)
+            dtype = fixed[1] if fixed else None
+            opened = next(_instances(probe, [dtype] if dtype else TYPES, is_open=True), None)
+            for is_open, found in ((True, opened), (False, fixed)):
+                if not found:
+                    continue
+                instance, _, expected = found
+                outcome = self._outcome(instance, expected)
+                types.setdefault(type_name(element_type(instance.node)), False)
+                types[type_name(element_type(instance.node))] |= outcome is None
+                if outcome:
+                    failures.setdefault(instance.traits, outcome)
+                else:
+                    plainest = plainest or (probe, is_open)
+        if not types:
+            return None
+        if plainest and frozenset() not in failures:
+            probe, is_open = plainest
+            names = _USUAL_TYPES if "float32" in types and probe.op != "Cast" else TYPES
+            for instance, _, expected in _instances(probe, names, is_open):
+                name = type_name(element_type(instance.node))
+                if name not in types:
+                    types[name] = self._outcome(instance, expected) is None
+        least = {traits: how for traits, how in failures.items() if not any(t < traits for t in failures)}
+        gaps = {", ".join(sorted(traits)): how for traits, how in least.items()}
+        if not any(types.values()):
+            gaps = {"": WRONG if WRONG in failures.values() else FAILS}
+        return {"types": " ".join(name for name, runs in types.items() if runs), "gaps": gaps}
+
+    def _outcome(self, instance: Instance, expected: list[dict[str, np.ndarray]]) -> str | None:
+        if instance.model not in self._outcomes:
+            outcome, detail = self._run(instance, expected)
+            if outcome and self._verbose:
+                print(
+                    f"  {instance.node.op} {element_type(instance.node)} {sorted(instance.traits)}: {detail}"
+                )
+            self._outcomes[instance.model] = outcome
+        return self._outcomes[instance.model]
+
+    def _run(self, instance: Instance, expected: list[dict[str, np.ndarray]]) -> tuple[str | None, str]:
+        self._file.write_bytes(instance.model)
+        try:
+            self._child.load(self._runner, self._file)
+            for feed, wanted in zip(instance.feeds, expected):
+                results = self._child.call("run", feed, limits=_LIMITS)
+                if not results:  # the runtime only builds
+                    break
+                for name, array in wanted.items():
+                    if difference := _difference(results[name], array):
+                        return WRONG, f"{name}: {difference}"
+        except RunError as error:
+            return FAILS, str(error)
+        return None, ""
+
+
+def _instances(probe: Probe, types: list, is_open: bool) -> Iterator[tuple[Instance, str, list]]:
+    """The probe on each of these types that ONNX allows and onnxruntime runs, with onnxruntime's results."""
+    for name in types:
+        try:
+            instance = probe.instance(np.dtype(name), is_open)
+        except (Flow2OnnxError, TypeError, ValueError):  # no such type, or nothing is left of the node
+            continue
+        expected = []
+        with suppress(Exception):  # onnxruntime's errors share no base class
+            session = open_session(instance.model, optimized=False, threads=1)
+            names = [output.name for output in session.get_outputs()]
+            for feed in instance.feeds:
+                expected.append(dict(zip(names, session.run(None, feed))))
+        if expected:
+            yield instance, name, expected
+
+
+def _difference(actual: np.ndarray, expected: np.ndarray) -> str:
+    if actual.shape != expected.shape:
+        return f"shape {actual.shape}, not {expected.shape}"
+    tolerance = {"float16": 2e-2, "float32": 1e-4, "float64": 1e-4}.get(expected.dtype.name, 0)
+    with np.errstate(all="ignore"):
+        usual = max(
+            1, np.abs(expected[np.isfinite(expected)], dtype=float).sum() / max(expected.size, 1) / 10
+        )
+        is_same = np.isclose(actual, expected, tolerance, tolerance * usual, equal_nan=True)
+    return "" if is_same.all() else f"{actual[~is_same][0]} for {expected[~is_same][0]}"

@@ -1,0 +1,139 @@
+"""A probe: one node, and the inputs that it is tried on."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Model, Node, Value
+from flow2onnx.onnx_file.encoder import encode
+from flow2onnx.targets import ONNXRUNTIME, Target, lower
+from flow2onnx.targets.traits import traits_of
+
+# With open shapes, a dim of one of these sizes is symbolic, and the second run gives it the other size.
+OPEN_SIZES = {2: 3, 7: 10, 9: 6}
+PAIR = "2"  # a dim of two that never opens, as for the parts of a complex number
+_AWKWARD = [-1000, -100, -20, -2.5, -1.5, -1, -0.5, 0, 0, 0.5, 1, 1, 1.5, 2.5, 20, 100, 1000]
+
+Draw = Callable[[np.random.Generator, tuple[int, ...]], Any]
+
+
+def awkward(rng, shape):
+    """Ties, zeros, halves and numbers whose exponential overflows, among ordinary ones."""
+    numbers = np.resize([*_AWKWARD, *rng.normal(0, 3, len(_AWKWARD))], math.prod(shape))
+    return rng.permutation(numbers).reshape(shape)
+
+
+def between(low: float, high: float) -> Draw:
+    return lambda rng, shape: rng.uniform(low, high, shape)
+
+
+def among(*numbers: float) -> Draw:
+    return lambda rng, shape: rng.choice(numbers, shape)
+
+
+ORDINARY = between(-3, 3)
+
+
+class Fed:
+    """An input of the model. Without a `dtype`, it has the type that is being probed."""
+
+    def __init__(self, *shape: int | str, draw: Draw = ORDINARY, dtype: Any = None) -> None:
+        self.shape, self.draw, self.dtype = shape, draw, dtype
+
+    def array(self, rng: np.random.Generator, dtype: np.dtype, sizes: dict[int, int]) -> np.ndarray:
+        dtype = np.dtype(self.dtype or dtype)
+        numbers = np.asarray(self.draw(rng, tuple(sizes.get(dim, int(dim)) for dim in self.shape)))
+        if dtype.kind == "O":
+            return numbers.astype(int).astype(str).astype(object)
+        if dtype.kind == "b":
+            return np.asarray(numbers > 0)
+        if dtype.itemsize == 1:  # runtimes differ on overflow, which ONNX leaves open
+            numbers = numbers.clip(-5, 5)
+        with np.errstate(invalid="ignore"):
+            return np.asarray(abs(numbers) if dtype.kind == "u" else numbers).astype(dtype)
+
+
+class Weight(Fed):
+    """A constant of the type that is being probed."""
+
+
+@dataclass
+class FromData:
+    """An input that is mostly a constant, fed at run time."""
+
+    numbers: Any
+    dtype: Any = np.int64
+
+
+@dataclass
+class FromSizes:
+    """An input that is mostly a constant, computed from the shape of an input."""
+
+    numbers: Any
+
+
+@dataclass
+class Instance:
+    """A probe as a model."""
+
+    node: Node
+    traits: frozenset[str]
+    model: bytes
+    feeds: list[dict[str, np.ndarray]]
+
+
+@dataclass
+class Probe:
+    op: str
+    inputs: tuple[Any, ...]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    outputs: int = 1
+    opset: int = 18
+    build: Callable[..., list[Value]] | None = None  # in place of a single node of `op`
+
+    def instance(self, dtype: np.dtype, is_open: bool) -> Instance:
+        b, rng = Builder(Model(self.opset), ONNXRUNTIME, folds=False), np.random.default_rng(0)
+        sizes = [{}, OPEN_SIZES if is_open else {}]
+        feeds: list[dict[str, np.ndarray]] = [{} for _ in sizes]
+
+        def fed(arrays: list[np.ndarray], shape: Any) -> Value:
+            name = f"x{len(feeds[0])}"
+            for feed, array in zip(feeds, arrays):
+                feed[name] = array
+            return b.input(arrays[0].dtype, shape, name)
+
+        def operand(item: Any) -> Any:
+            if isinstance(item, Weight):
+                return b.const(item.array(rng, dtype, {}))
+            if isinstance(item, Fed):
+                shape = [f"n{dim}" if is_open and dim in OPEN_SIZES else int(dim) for dim in item.shape]
+                return fed([item.array(rng, dtype, each) for each in sizes], shape)
+            if isinstance(item, FromData):
+                array = np.array(item.numbers, item.dtype)
+                return fed([array] * len(sizes), array.shape)
+            if isinstance(item, FromSizes):
+                ruler = fed([np.zeros(4, np.float32)] * len(sizes), ["four"])
+                four = b.shape(ruler) if np.ndim(item.numbers) else b.dim(ruler, 0)
+                return four + (np.array(item.numbers) - 4)
+            return item
+
+        operands = [operand(item) for item in self.inputs]
+        if self.build:
+            results = self.build(b, *operands)
+        else:
+            results = b.ops(self.op, self.outputs, *operands, **self.attrs)
+        *_, node = (node for node in b.model.graph.nodes if node.op == self.op)
+        traits = traits_of(node)
+        for index, result in enumerate(results):
+            # tract cannot hand out every int64, which is a limit of its own and no fault of the op.
+            b.output(b.cast(result, np.int32) if result.dtype == np.int64 else result, f"y{index}")
+        lower(b, Target("as it stands"))
+        return Instance(node, traits, bytes(encode(b.model)), feeds)
+
+
+def probe(op: str, *inputs: Any, outputs: int = 1, opset: int = 18, build: Any = None, **attrs: Any) -> Probe:
+    return Probe(op, inputs, attrs, outputs, opset, build)
