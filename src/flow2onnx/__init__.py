@@ -22,10 +22,13 @@ from flow2onnx.version import __version__ as __version__
 __all__ = [
     "Builder",
     "Flow2OnnxError",
+    "Gap",
     "InternalError",
     "ModelError",
     "OpsetError",
+    "Rules",
     "ShapeError",
+    "Target",
     "UnsupportedError",
     "UsageError",
     "Value",
@@ -41,6 +44,7 @@ __all__ = [
     "from_tflite",
     "infer_reshape",
     "optimize_model",
+    "register_target",
     "tf_op",
 ]
 
@@ -59,11 +63,15 @@ if TYPE_CHECKING:
     )
     from flow2onnx.ir import Value
     from flow2onnx.optimize import optimize_model
+    from flow2onnx.rewrite import Rules
+    from flow2onnx.targets import Gap, Target, register_target
     from flow2onnx.translate.registry import tf_op
 else:
     _MODULES = {
         **{name: "api.conversions" for name in __all__ if name.startswith("from_")},
+        **dict.fromkeys(["Gap", "Target", "register_target"], "targets"),
         "Builder": "builder",
+        "Rules": "rewrite",
         "Value": "ir",
         "infer_reshape": "builder.reshape_rule",
         "optimize_model": "api.optimization",

@@ -12,8 +12,7 @@ from flow2onnx.errors import UsageError
 OPSETS = range(11, 27)
 DEFAULT_OPSET = 18
 DEFAULT_MIN_SNR = {"float16": 35.0, "int8": 15.0, "int8-weights": 15.0}  # in dB, for each precision
-RANK_LIMITS = {"ethos-n": 4, "nnapi": 4, "coreml": 5}
-_TF2ONNX_TARGETS = ("rs4", "rs5", "rs6", "caffe2", "tensorrt", "nhwc")
+IDLE_TARGETS = ("rs4", "rs5", "rs6", "caffe2", "nhwc")  # tf2onnx takes them
 
 
 @dataclass(frozen=True)
@@ -85,16 +84,13 @@ class Options:
             )
         if self.max_rank is not None and self.max_rank < 1:
             raise UsageError(f"--max-rank {self.max_rank} allows no tensor: choose 1 or more")
-        choices = [*RANK_LIMITS, *_TF2ONNX_TARGETS]
-        if unknown := [target for target in self.targets if target not in choices]:
-            raise UsageError(f"there is no target {unknown[0]!r}: choose from {', '.join(choices)}")
 
     @property
     def notes(self) -> list[str]:
         notes = [
             f"--target {target} has no effect: the result is standard ONNX"
             for target in self.targets
-            if target in _TF2ONNX_TARGETS
+            if target in IDLE_TARGETS
         ]
         if self.opset_raised_for:
             raised = f"raised from {DEFAULT_OPSET} to {self.opset}"

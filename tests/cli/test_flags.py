@@ -262,7 +262,7 @@ def test_an_op_library_is_loaded_for_a_keras_file():
 @pytest.mark.parametrize(
     "words",
     [
-        *(["--target", target] for target in ("rs4", "rs5", "rs6", "caffe2", "tensorrt", "nhwc")),
+        *(["--target", target] for target in ("rs4", "rs5", "rs6", "caffe2", "nhwc")),
         ["--tag", "serve"],
         ["--signature_def", "any"],
         ["--concrete_function", "0"],
@@ -291,7 +291,7 @@ def test_a_flag_without_effect_says_so(words):
         (["--outputs-as-nchw", "logits"], "no output 'logits': choose from scores"),
         (["--rename-inputs", "a,b"], "one name for each of image"),
         (["--inputs", "image", "--rename-inputs", "a,b"], "one name for each of --inputs"),
-        (["--target", "tpu"], "choose from ethos-n, nnapi, coreml"),
+        (["--target", "tpu"], "choose from tensorrt, openvino, opencv, tract, ethos-n, nnapi, coreml"),
         (["--max-rank", "0"], "choose 1 or more"),
         (["--extra_opset", "org.example"], "DOMAIN:VERSION"),
         (["--load_op_libraries", "missing.so"], "missing.so does not exist"),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from flow2onnx.cli.precision import add_precision_flags
 from flow2onnx.errors import UsageError
-from flow2onnx.options import RANK_LIMITS, Options, Renaming, Source, plot_path, precision_of, tolerance
+from flow2onnx.options import Options, Renaming, Source, plot_path, precision_of, tolerance
 
 if TYPE_CHECKING:
     from flow2onnx.verify import Settings
@@ -120,9 +120,9 @@ def add_result_flags(parser: Parser, default_output: str) -> argparse._ActionsCo
     group = parser.add_argument_group("the result")
     group.add_argument("-o", "--output", metavar="FILE", help=f"or FOLDER/; default: {default_output}")
     add_layout_flags(group)
-    limits = ", ".join(f"{target} ({rank})" for target, rank in RANK_LIMITS.items())
+    targets = "tensorrt, openvino, opencv, tract, ethos-n, nnapi or coreml"
     group.add_argument("--max-rank", type=int, metavar="N", help="leave no tensor with more than N dims")
-    add_list(group, "--target", f"a device's --max-rank: {limits}", "NAME")
+    add_list(group, "--target", f"where the file must run: {targets}", "NAME")
     group.add_argument(
         "--large-model", action="store_true", help="keep the weights in a file of their own, even below 2 GB"
     )

@@ -100,7 +100,9 @@ class Check:
             return Verdict(Status.NOT_VERIFIED, reason, reference.name)
         for runner in runners:
             if verdict.status != Status.MISMATCH:
-                verdict = check_in_target(runner, model, candidate, comparison, verdict)
+                from flow2onnx.verify.locate.target_node import cause_in_target
+
+                verdict = check_in_target(runner, model, candidate, comparison, verdict, cause_in_target)
         return verdict
 
     def _prepare(self) -> SampleSet:

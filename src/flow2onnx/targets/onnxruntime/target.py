@@ -47,6 +47,5 @@ ONNXRUNTIME = Target(
         draw_without_random_kernels,
         missing_kernels,
     ),
-    runner="flow2onnx.verify.runners.onnxruntime",
     evaluate=_evaluate,
 )

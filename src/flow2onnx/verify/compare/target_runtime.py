@@ -1,40 +1,55 @@
 """The file in a target's runtime, on the samples that it passed in onnxruntime.
 
-A target names a module with `NAME`, `library()` and `Runner(model)`, whose `run` takes and gives arrays by
-the file's names. With `COMPARES = False`, the runtime only builds the model for one sample's shapes.
+With `COMPARES = False` in its runner's module, the runtime only builds the model for one sample's shapes.
 """
 
 import importlib
+from collections.abc import Callable
 from dataclasses import replace
 
 from flow2onnx.verify.compare.comparison import Comparison
 from flow2onnx.verify.models.candidate import Candidate
-from flow2onnx.verify.runners.child_process import Child, Limits, Missing, RunError, Stopped
+from flow2onnx.verify.runners import Arrays
+from flow2onnx.verify.runners.child_process import Child, Missing, RunError, Stopped
 from flow2onnx.verify.runners.onnxruntime import Model
+from flow2onnx.verify.runners.targets import LIMITS, name_and_version
+from flow2onnx.verify.samples.search import Sample
 from flow2onnx.verify.verdict import Cause, Status, Verdict
-
-_BUILD_LIMITS = Limits(600, 2**32)
 
 
 def check_in_target(
-    runner: str, model: Model, candidate: Candidate, passed: Comparison, verdict: Verdict
+    runner: str,
+    model: Model,
+    candidate: Candidate,
+    passed: Comparison,
+    verdict: Verdict,
+    locate: Callable[[str, str, Model, Arrays], Cause],
 ) -> Verdict:
     """`verdict`, with what this runtime adds to it."""
     module, samples = importlib.import_module(runner), passed.compared
     name = module.NAME
-    cause = Cause("target", f"the file is right in onnxruntime, and wrong in {name}", name)
+
+    def cause(sample: Sample) -> Cause:
+        return locate(runner, name, model, candidate.file_feed(sample.feed))
+
     try:
         with Child(module.library) as child:
-            child.load(module.Runner, model, limits=_BUILD_LIMITS)
+            name = name_and_version(child, runner)
+            child.load(module.Runner, model, limits=LIMITS)
             if not getattr(module, "COMPARES", True):
                 for sample in samples[:1]:
-                    child.call("run", candidate.file_feed(sample.feed), limits=_BUILD_LIMITS)
+                    child.call("run", candidate.file_feed(sample.feed), limits=LIMITS)
                 return replace(
                     verdict, reason=f"{verdict.reason}; builds in {name}; numbers checked in onnxruntime"
                 )
-            run = candidate.in_child(child, _BUILD_LIMITS).run
+            run = candidate.in_child(child, LIMITS).run
             comparison = Comparison(
-                passed.reference, passed.tolerance, passed.noise, run, lambda _: cause, name
+                passed.reference,
+                passed.tolerance,
+                passed.noise,
+                run,
+                lambda failure: cause(failure.sample),
+                name,
             )
             if mismatch := comparison.first_mismatch(samples):
                 return replace(mismatch, reason=f"in {name}, {mismatch.reason}")
@@ -43,7 +58,6 @@ def check_in_target(
         notes = (f"in onnxruntime, {verdict.status}: {verdict.reason}", *verdict.notes)
         return replace(verdict, status=Status.NOT_VERIFIED, reason=reason, notes=notes)
     except RunError as error:
-        return replace(
-            verdict, status=Status.MISMATCH, reason=f"{name} cannot load the file: {error}", cause=cause
-        )
+        reason = f"{name} cannot load the file: {error}"
+        return replace(verdict, status=Status.MISMATCH, reason=reason, cause=next(map(cause, samples), None))
     return replace(verdict, reason=f"{verdict.reason}; matches in {name} too")
