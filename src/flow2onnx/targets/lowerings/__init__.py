@@ -18,10 +18,8 @@ from flow2onnx.targets.lowerings import (
     scatters,
     slices,
 )
-from flow2onnx.targets.onnxruntime.missing_kernels import missing_kernels
 
 _TOPICS = elementwise, fourier, indexing, layers, loops, quantization, recurrent, resize, scatters, slices
 
-# What the rules make must run in onnxruntime too.
-LOWERINGS = Rules(*(topic.lowerings for topic in _TOPICS), element_types.lowerings, missing_kernels)
+LOWERINGS = Rules(*(topic.lowerings for topic in _TOPICS), element_types.lowerings)
 UNROLLING = loops.unrolling

@@ -3,10 +3,12 @@
 import numpy as np
 
 from flow2onnx.builder import Builder
+from flow2onnx.errors import UnsupportedError
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float
 from flow2onnx.rewrite import ANY_OP, NoMatch, Rewritten, Rules
 from flow2onnx.targets.lowerings.gaps import target_of
+from flow2onnx.targets.onnxruntime.missing_kernels import missing_kernels
 from flow2onnx.targets.traits import element_type
 
 lowerings = Rules()
@@ -59,6 +61,18 @@ def in_another_type(b: Builder, node: Node) -> Rewritten:
     ]
     results = b.ops(node.op, len(node.outputs), *inputs, **node.attrs)
     return [b.cast(result, output.dtype) for result, output in zip(results, node.outputs)]
+
+
+@lowerings.rule(ANY_OP)
+def in_onnxruntime_too(b: Builder, node: Node) -> Rewritten:
+    """What the other rules make must run in onnxruntime as well, which itself turns CastLike into Cast."""
+    if node.domain or node.op == "CastLike":
+        return None
+    rules = [*missing_kernels.by_op.get(node.op, ()), *missing_kernels.by_op[ANY_OP]]
+    try:
+        return next(filter(None, (rule(b, node) for rule in rules)), None)
+    except UnsupportedError as error:  # a foreign file may hold an op that onnxruntime runs as a function
+        return NoMatch(str(error))
 
 
 def _stand_ins(node: Node, dtype: DType) -> list[DType]:

@@ -85,16 +85,12 @@ def as_scan(b: Builder, node: Node) -> Rewritten:
             graph.add_output(value)
     scan = Node("Scan", [*running, *states, rounds], {"body": graph, "num_scan_inputs": 1})
     scan.outputs = [b.value(value.dtype, value.shape) for value in carried]
-    scan.outputs += [b.value(row.dtype, [*rounds.shape, *_lasting(row)]) for row in rows]
+    scan.outputs += [b.value(y.dtype, [*rounds.shape, *y.shape[1:]]) for y in node.outputs[len(states) :]]
     outputs = b.add(scan)[len(running) :]
     stacks = outputs[len(states) :]
     if may_be_idle:
         stacks = [b.gather(stack, b.range(count)) for stack in stacks]
     return [*outputs[: len(states)], *stacks]
-
-
-def _lasting(row: Value) -> list[dims.Dim | None]:
-    return [None if dims.is_anonymous(dim) else dim for dim in row.shape]
 
 
 @lowerings.of("Loop", blamed=("state that grows", "stacked outputs"))

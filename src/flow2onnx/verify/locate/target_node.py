@@ -16,6 +16,7 @@ import onnx
 from flow2onnx.verify.runners import Array, Arrays, onnxruntime
 from flow2onnx.verify.runners.child_process import Child, RunError, Stopped
 from flow2onnx.verify.runners.targets import LIMITS
+from flow2onnx.verify.verdict import Cause
 
 _TOLERANCE = 1e-3  # of a tensor's mean magnitude. Rounding stays far below it, and a fault goes far above
 
@@ -24,8 +25,15 @@ class Culprit(NamedTuple):
     name: str  # which is that of the source's node, with a number if there are several
     op: str
 
-    def __str__(self) -> str:
-        return f"{self.op} {self.name!r}"
+
+def cause_in_target(runner: str, runtime: str, model: Path | bytes, feed: Arrays) -> Cause:
+    """Of a mismatch in the runtime of this name and version."""
+    description = f"the file is right in onnxruntime, and wrong in {runtime}"
+    culprit = first_faulty_node(runner, model, feed) if isinstance(model, Path) else None
+    if culprit is None:
+        return Cause("target", description, runtime)
+    description += f": the first node that differs there is the {culprit.op} {culprit.name!r}"
+    return Cause("target", description, runtime, *culprit)
 
 
 def first_faulty_node(runner: str, path: Path, feed: Arrays | None) -> Culprit | None:
