@@ -58,6 +58,7 @@ DIFFERENCES = """
 | A range of diagonals that is fed | It must hold two or more. With one, the result would have a dim less, and the runtime raises an error. |
 | A NaN or an infinity in the gradient that enters a resize | It spreads over its whole channel, since the gradient is two matrix products. |
 | TensorFlow 1's eight-bit ops | They follow TensorFlow's own kernels. With oneDNN, which is on by default on x86 Linux, TensorFlow's `QuantizeV2` rounds some values to the next step. The sums of a convolution or a product are exact up to 2^24, and those of `QuantizedAdd` and `QuantizedBiasAdd` to 0.1%. |
+| TensorFlow Lite's dynamic-range products | TensorFlow Lite rounds their inputs to 8 bits, and onnxruntime does so on another grid. Around attention the file makes it multiply in float32, so that the two errors do not add up; the weights are still stored as int8. |
 | float16 | onnxruntime's CPU provider computes in float32, and may skip a rounding between two ops. |
 | Random ops; the signs of singular vectors and eigenvectors; float64 that is computed in float32 | The summary says so. |
 

@@ -8,6 +8,7 @@ from flow2onnx.onnx_file.encoder import encode
 from flow2onnx.rewrite import Rules
 from flow2onnx.targets.lower import lower
 from flow2onnx.targets.onnxruntime import kernels
+from flow2onnx.targets.onnxruntime.dynamic_range import exact_dynamic_range
 from flow2onnx.targets.onnxruntime.float64_functions import float64_functions
 from flow2onnx.targets.onnxruntime.float_accuracy import accurate_floats
 from flow2onnx.targets.onnxruntime.integer_arithmetic import exact_integers
@@ -43,6 +44,7 @@ ONNXRUNTIME = Target(
         exact_integers,
         accurate_floats,
         accurate_sums,
+        exact_dynamic_range,
         float64_functions,
         draw_without_random_kernels,
         missing_kernels,

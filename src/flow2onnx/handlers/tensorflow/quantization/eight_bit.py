@@ -103,8 +103,8 @@ tf_op("QuantizedRelu")(partial(_rectify, float(np.finfo(FLOAT32).max)))
 tf_op("QuantizedRelu6")(partial(_rectify, 6.0))
 
 
-@tf_op("QuantizedMaxPool")
-def pool_maxima(
+def _pool(
+    is_mean: bool,
     b: Builder,
     q: Value,
     low: Value,
@@ -114,23 +114,15 @@ def pool_maxima(
     strides: Sequence[int],
     padding: str,
 ) -> Quantized:
-    return Quantized(max_pool(b, q, ksize=ksize, strides=strides, padding=padding), low, high)
-
-
-@tf_op("QuantizedAvgPool")
-def pool_means(
-    b: Builder,
-    q: Value,
-    low: Value,
-    high: Value,
-    *,
-    ksize: Sequence[int],
-    strides: Sequence[int],
-    padding: str,
-) -> Quantized:
-    """The mean is rounded down. The small term keeps a whole number from falling short."""
+    """A mean is rounded down. The small term keeps a whole number from falling short."""
+    if not is_mean:
+        return Quantized(max_pool(b, q, ksize=ksize, strides=strides, padding=padding), low, high)
     mean = average_pool(b, b.cast(q, FLOAT32), ksize=ksize, strides=strides, padding=padding)
     return Quantized(b.cast(mean + 0.5 / prod(ksize), q.dtype), low, high)
+
+
+tf_op("QuantizedAvgPool")(partial(_pool, True))
+tf_op("QuantizedMaxPool")(partial(_pool, False))
 
 
 @tf_op("QuantizedReshape")
