@@ -72,7 +72,8 @@ def inspect_model(source: Source, options: Options) -> Inspection:
         has_flags = any(value for key, value in vars(source).items() if key not in ("path", "format"))
         if isinstance(error, UsageError) and (has_flags or source.concrete_function is not None):
             raise  # the fault may lie with the flags
-        found.problems.append(Problem(None, None, str(error)))
+        is_told = outline.problems and not (source.plugins or source.trust_code)  # all at once
+        found.problems += outline.problems if is_told else [Problem(None, None, str(error))]
         return found
     _describe_source(found, model, outline)
     _try_conversion(found, model, options)
@@ -113,36 +114,37 @@ def _dtype_of(model: SourceModel, ref: Ref) -> DType | None:
 
 
 def _try_conversion(found: Inspection, model: SourceModel, options: Options) -> None:
-    target, notes = target_for(options), list(model.notes)
-    if unknown := [source.name for source in model.inputs if source.shape is None]:
-        found.problems.append(Problem(None, None, rank_request("input", unknown)))
-    while True:
-        try:
-            b = _converted(model, options, target, checks_ranks=not unknown)
-        except InternalError:
-            raise
-        except Flow2OnnxError as error:
-            if raised := with_raised_opset(options, error):
-                options = raised
-                continue
-            found.problems += _problems_of(error, model, options)
-            if _has_target(options):
-                found.problems += _behind_missing_ops(model, options, target, found.problems)
-        else:
-            result, notes = describe(b.model, [], 0, False, Layout()), b.model.notes
-            found.interface = SignatureOutline(_outlines(result.inputs), _outlines(result.outputs))
-        break
+    target, b = target_for(options), None
+    unknown = [source.name for source in model.inputs if source.shape is None]
+    try:
+        b = _translated(model, options, target)
+        _fit(b, options, target)
+        if not unknown:
+            require_ranks(b, model.output_shapes, {})
+    except InternalError:
+        raise
+    except Flow2OnnxError as error:
+        if raised := with_raised_opset(options, error):
+            _try_conversion(found, model, raised)
+            return
+        found.problems += _problems_of(error, model, options)
+        if b is None and _has_target(options):
+            found.problems += _refused_by_target(model, options, target, found.problems)
+    else:
+        result = describe(b.model, [], 0, False, Layout())
+        found.interface = SignatureOutline(_outlines(result.inputs), _outlines(result.outputs))
+    if unknown:
+        found.problems.insert(0, Problem(None, None, rank_request("input", unknown)))
     found.opset = options.opset
-    found.notes += notes
+    found.notes += b.model.notes if b else model.notes
 
 
 def _outlines(tensors: Sequence[Tensor]) -> list[TensorOutline]:
     return [TensorOutline(t.name, t.dtype, None if t.shape is None else tuple(t.shape)) for t in tensors]
 
 
-def _converted(model: SourceModel, options: Options, target: Target, *, checks_ranks: bool) -> Builder:
-    """The optimizer runs only where the outcome can depend on it."""
-    b = translate(
+def _translated(model: SourceModel, options: Options, target: Target) -> Builder:
+    return translate(
         with_decoded_inputs(model) if options.decoded_inputs else model,
         options.opset,
         target,
@@ -150,12 +152,30 @@ def _converted(model: SourceModel, options: Options, target: Target, *, checks_r
         keep_unsupported=options.keep_unsupported,
         domains=options.domains,
     )
+
+
+def _fit(b: Builder, options: Options, target: Target) -> None:
+    """The optimizer runs only where the outcome can depend on it."""
     if _has_target(options) or any(value.known_shape is None for value in b.model.graph.outputs):
         optimize(b, passes=passes_for(target.max_rank, options.optimize))
         lower(b, target)
-    if checks_ranks:
-        require_ranks(b, model.output_shapes, {})
-    return b
+
+
+def _refused_by_target(
+    model: SourceModel, options: Options, target: Target, known: Sequence[Problem]
+) -> list[Problem]:
+    """What the target refuses of the rest, where the ops that cannot be converted are kept as they are."""
+    kept = {problem.op: "" for problem in known if problem.op}
+    options = replace(options, custom_ops={**options.custom_ops, **kept})
+    try:
+        b = _translated(model, options, target)
+    except Flow2OnnxError:
+        return []  # a kept op's result has no shape, which its readers may need
+    try:
+        _fit(b, options, target)
+    except Flow2OnnxError as error:
+        return [problem for problem in _problems_of(error, model, options) if problem.op not in kept]
+    return []
 
 
 def _problems_of(error: Flow2OnnxError, model: SourceModel, options: Options) -> list[Problem]:
@@ -166,31 +186,10 @@ def _problems_of(error: Flow2OnnxError, model: SourceModel, options: Options) ->
 
 def _without_handlers(model: SourceModel, options: Options) -> Iterable[Problem]:
     """What can still be said if translation stopped before it reached the ops."""
-    inner, known = (
-        InnerTensors(model.nodes, model.functions),
-        registered_ops().keys() | options.custom_ops.keys(),
-    )
+    inner = InnerTensors(model.nodes, model.functions)
+    known = registered_ops().keys() | options.custom_ops.keys()
     for name, node in inner.nodes.items():
         has_result = (signature := signature_of(node.op)) is None or signature.outputs
         is_plumbing = node.op.removeprefix("Ref") in _V1_CONTROL_FLOW or node.op.startswith("Placeholder")
         if node.op not in known and has_result and not is_plumbing and not options.keep_unsupported:
             yield Problem(node.op, inner.shortest(name), NO_HANDLER)
-
-
-def _behind_missing_ops(
-    model: SourceModel, options: Options, target: Target, known: Sequence[Problem]
-) -> list[Problem]:
-    """What the target refuses of the rest, with the ops that cannot be converted kept as they are."""
-    kept = {problem.op: "" for problem in known if problem.op and problem.reason == NO_HANDLER}
-    if not kept:
-        return []
-    try:
-        _converted(
-            model, replace(options, custom_ops={**options.custom_ops, **kept}), target, checks_ranks=False
-        )
-    except Refusal as refusal:
-        nodes = {problem.node for problem in known}
-        return [problem for problem in _problems_of(refusal, model, options) if problem.node not in nodes]
-    except Flow2OnnxError:
-        pass  # a kept op's result has no shape, which its readers may need
-    return []

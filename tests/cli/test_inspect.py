@@ -66,6 +66,14 @@ def test_every_listed_tensor_is_a_name_for_outputs():
     assert [output["name"] for output in inspect(model, "--outputs", ",".join(tensors))["outputs"]] == tensors
 
 
+def test_what_a_target_refuses_shows_beside_a_missing_op():
+    del registered_ops()["Cosh"]
+    model = save(lambda x: {"y": tf.cosh(x), "z": tf.unique(x).y}, tf.TensorSpec([5]))
+    assert obstacles(model) == {"Cosh": "Cosh"}
+    assert obstacles(model, "--target", "tensorrt") == {"Cosh": "Cosh", "Unique": "Unique"}
+    assert obstacles(model, "--target", "tensorrt", "--outputs", "z") == {"Unique": "Unique"}
+
+
 def test_the_report_lists_refused_ops(blocked):
     assert run(blocked, "--no-verify", "--report", "report.json").code == 1
     assert read_report()["obstacles"] == inspect(blocked)["obstacles"] != []
