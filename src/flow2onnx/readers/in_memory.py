@@ -8,21 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from flow2onnx.errors import Flow2OnnxError, ModelError, UnsupportedError, UsageError
+from flow2onnx.errors import Flow2OnnxError, ModelError, UsageError
+from flow2onnx.readers.captures import place_captures, to_array
 from flow2onnx.readers.frameworks import import_framework, quiet, reason_of
 from flow2onnx.readers.graphdef.interface import describe_input, with_interface
 from flow2onnx.readers.graphdef.nodes import Graph
-from flow2onnx.readers.graphdef.state import find_table_fillers, load_state, table_import
+from flow2onnx.readers.graphdef.state import load_state
 from flow2onnx.readers.interface import is_own_interface, narrowed
 from flow2onnx.readers.protobuf.messages import parse_binary
-from flow2onnx.readers.protobuf.values import read_only, string_array
 from flow2onnx.readers.source import (
     Provenance,
     SourceModel,
-    SourceNode,
-    constant_node,
     parse_ref,
-    variable_node,
 )
 
 
@@ -169,21 +166,7 @@ def _model_of(
 ) -> SourceModel:
     """Puts what the function has captured into `graph`."""
     fed = _fed_tensors(concrete)
-    initializers = find_table_fillers(graph)
-    variables = {id(variable.handle): variable for variable in concrete.variables}
-    for tensor, captured in zip(concrete.inputs[len(fed) :], concrete.captured_inputs):
-        name = tensor.op.name
-        if id(captured) in variables:
-            graph.nodes[name] = _variable(name, variables[id(captured)])
-        elif not hasattr(captured, "numpy"):
-            raise UsageError("the model belongs to a graph of TensorFlow 1: convert it with from_graph_def")
-        elif captured.dtype.name == "resource":
-            for node in _captured_table(name, captured):
-                graph.nodes[node.name] = node
-            initializers.append(node.name)
-        else:
-            graph.nodes[name] = constant_node(name, _to_array(captured))
-
+    initializers = place_captures(concrete, graph)
     names = input_names or [tensor.op.name for tensor in fed]
     if len(set(names)) != len(fed):
         raise UsageError(f"the inputs need one name each, but have {', '.join(names)}: rename their specs")
@@ -224,45 +207,6 @@ def _parameter_names(concrete: Any, specs: Sequence[Any]) -> list[str] | None:
     return names if len(set(names)) == len(plain) else None
 
 
-def _variable(name: str, variable: Any) -> SourceNode:
-    """Its name and its declared shape are those of the input that it becomes if the model writes it."""
-    node = variable_node(name, _to_array(variable))
-    shape = None if variable.shape.rank is None else tuple(variable.shape)
-    return replace(node, attrs={**node.attrs, "shape": shape, "debug_name": variable.name.removesuffix(":0")})
-
-
-def _to_array(tensor: Any) -> np.ndarray:
-    if tensor.dtype.name == "variant":
-        raise UnsupportedError("the model captures a variant tensor: make that inside the function")
-    if tensor.dtype.name == "string":
-        return read_only(string_array(np.array(tensor.numpy(), object).flat).reshape(tensor.shape))
-    return read_only(np.asarray(tensor.numpy()))
-
-
-def _captured_table(name: str, handle: Any) -> list[SourceNode]:
-    """A handle does not say what it stands for, so try each pair of dtypes."""
-    tf = import_framework("tensorflow")
-    dtypes = (tf.string, tf.int64, tf.int32, tf.float32, tf.float64, tf.bool)
-    for key_dtype, value_dtype in ((key, value) for key in dtypes[:3] for value in dtypes):
-        try:  # a look-up checks the dtypes, where an export with wrong ones ends the process
-            no_keys, default = tf.zeros([0], key_dtype), tf.zeros([], value_dtype)
-            tf.raw_ops.LookupTableFindV2(table_handle=handle, keys=no_keys, default_value=default)
-        except tf.errors.OpError:
-            continue
-        exported = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key_dtype, Tvalues=value_dtype)
-        keys, values = map(_to_array, exported)
-        if keys.ndim == values.ndim == 1:
-            order = np.argsort(keys, kind="stable")  # a hash table's own order differs from run to run
-            table = SourceNode(
-                name, "HashTableV2", attrs={"key_dtype": keys.dtype, "value_dtype": values.dtype}
-            )
-            return [table, *table_import(name, [keys[order], values[order]])]
-    raise UnsupportedError(
-        f"the model captures the resource {name!r}, which is no variable or plain lookup table: "
-        "export it as a SavedModel"
-    )
-
-
 def _runner(
     concrete: Any, inputs: Sequence[str], outputs: Sequence[str]
 ) -> Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]:
@@ -275,6 +219,6 @@ def _runner(
             fill, concrete.structured_input_signature, expand_composites=True
         )
         results = tf.nest.flatten(concrete(*args, **kwargs), expand_composites=True)
-        return dict(zip(outputs, map(_to_array, filter(tf.is_tensor, results))))
+        return dict(zip(outputs, map(to_array, filter(tf.is_tensor, results))))
 
     return run
