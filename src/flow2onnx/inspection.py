@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from flow2onnx.builder import Builder
 from flow2onnx.errors import Flow2OnnxError, InternalError, UnsupportedError, UsageError
+from flow2onnx.jobs import Conversion
 from flow2onnx.load import read
 from flow2onnx.needed_opset import with_raised_opset
 from flow2onnx.optimizer import optimize, passes_for
@@ -20,10 +22,8 @@ from flow2onnx.readers.signatures import signature_of
 from flow2onnx.readers.source import DType, Ref, SourceModel
 from flow2onnx.report import Layout, Tensor, describe
 from flow2onnx.targets import Target, lower, target_for
-from flow2onnx.translate.decoded.inputs import with_decoded_inputs
 from flow2onnx.translate.problems import NO_HANDLER, Refusal
 from flow2onnx.translate.registry import registered_ops
-from flow2onnx.translate.translator import translate
 from flow2onnx.writer.known_ranks import rank_request, require_ranks
 
 _V1_CONTROL_FLOW = ("Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch")
@@ -66,17 +66,18 @@ def inspect_model(source: Source, options: Options) -> Inspection:
         )
         found.signature = source.signature or default
         found.interface = outline.signatures.get(found.signature, found.interface)
+    has_flags = any(value for key, value in vars(source).items() if key not in ("path", "format"))
+    source = replace(source, format=format.name, signature=found.signature or source.signature)
     try:
-        model = read(replace(source, format=format.name, signature=found.signature or source.signature))
+        model = read(source)
     except (UnsupportedError, UsageError) as error:
-        has_flags = any(value for key, value in vars(source).items() if key not in ("path", "format"))
         if isinstance(error, UsageError) and (has_flags or source.concrete_function is not None):
             raise  # the fault may lie with the flags
         is_told = outline.problems and not (source.plugins or source.trust_code)  # all at once
         found.problems += outline.problems if is_told else [Problem(None, None, str(error))]
         return found
     _describe_source(found, model, outline)
-    _try_conversion(found, model, options)
+    _try_conversion(found, source, model, options)
     return found
 
 
@@ -113,11 +114,11 @@ def _dtype_of(model: SourceModel, ref: Ref) -> DType | None:
     return dtypes[ref.output] if ref.output < len(dtypes) else None
 
 
-def _try_conversion(found: Inspection, model: SourceModel, options: Options) -> None:
+def _try_conversion(found: Inspection, source: Source, model: SourceModel, options: Options) -> None:
     target, b = target_for(options), None
     unknown = [source.name for source in model.inputs if source.shape is None]
     try:
-        b = _translated(model, options, target)
+        b = Conversion(model, options, None).translate()
         _fit(b, options, target)
         if not unknown:
             require_ranks(b, model.output_shapes, {})
@@ -125,11 +126,11 @@ def _try_conversion(found: Inspection, model: SourceModel, options: Options) -> 
         raise
     except Flow2OnnxError as error:
         if raised := with_raised_opset(options, error):
-            _try_conversion(found, model, raised)
+            _try_conversion(found, source, model, raised)
             return
         found.problems += _problems_of(error, model, options)
         if b is None and _has_target(options):
-            found.problems += _refused_by_target(model, options, target, found.problems)
+            found.problems += _refused_by_target(source, model, options, found.problems)
     else:
         result = describe(b.model, [], 0, False, Layout())
         found.interface = SignatureOutline(_outlines(result.inputs), _outlines(result.outputs))
@@ -143,17 +144,6 @@ def _outlines(tensors: Sequence[Tensor]) -> list[TensorOutline]:
     return [TensorOutline(t.name, t.dtype, None if t.shape is None else tuple(t.shape)) for t in tensors]
 
 
-def _translated(model: SourceModel, options: Options, target: Target) -> Builder:
-    return translate(
-        with_decoded_inputs(model) if options.decoded_inputs else model,
-        options.opset,
-        target,
-        custom_ops=options.custom_ops,
-        keep_unsupported=options.keep_unsupported,
-        domains=options.domains,
-    )
-
-
 def _fit(b: Builder, options: Options, target: Target) -> None:
     """The optimizer runs only where the outcome can depend on it."""
     if _has_target(options) or any(value.known_shape is None for value in b.model.graph.outputs):
@@ -162,20 +152,23 @@ def _fit(b: Builder, options: Options, target: Target) -> None:
 
 
 def _refused_by_target(
-    model: SourceModel, options: Options, target: Target, known: Sequence[Problem]
+    source: Source, model: SourceModel, options: Options, known: Sequence[Problem]
 ) -> list[Problem]:
-    """What the target refuses of the rest, where the ops that cannot be converted are kept as they are."""
+    """What the target refuses before the ops that cannot be converted, and behind them."""
     kept = {problem.op: "" for problem in known if problem.op}
+    nodes = list(dict.fromkeys(problem.node for problem in known if problem.node))
     options = replace(options, custom_ops={**options.custom_ops, **kept})
-    try:
-        b = _translated(model, options, target)
-    except Flow2OnnxError:
-        return []  # a kept op's result has no shape, which its readers may need
-    try:
-        _fit(b, options, target)
-    except Flow2OnnxError as error:
-        return [problem for problem in _problems_of(error, model, options) if problem.op not in kept]
-    return []
+    target = replace(target_for(options), max_rank=None)  # the result of a kept op has no known rank
+    inputs = source.inputs or [item.name for item in model.inputs]
+    problems = []
+    for part in (replace(source, outputs=nodes), replace(source, inputs=[*inputs, *nodes])):
+        with suppress(Flow2OnnxError):  # not every op can be cut off
+            b = Conversion(read(part), options, None).translate()
+            try:
+                _fit(b, options, target)
+            except Refusal as refusal:
+                problems += _problems_of(refusal, model, options)
+    return [problem for problem in problems if problem.op not in kept and problem.node not in nodes]
 
 
 def _problems_of(error: Flow2OnnxError, model: SourceModel, options: Options) -> list[Problem]:

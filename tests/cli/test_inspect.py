@@ -66,12 +66,15 @@ def test_every_listed_tensor_is_a_name_for_outputs():
     assert [output["name"] for output in inspect(model, "--outputs", ",".join(tensors))["outputs"]] == tensors
 
 
-def test_what_a_target_refuses_shows_beside_a_missing_op():
+def test_what_a_target_refuses_shows_before_and_behind_a_missing_op():
     del registered_ops()["Cosh"]
-    model = save(lambda x: {"y": tf.cosh(x), "z": tf.unique(x).y}, tf.TensorSpec([5]))
+    model = save(
+        lambda x: {"y": tf.unique(tf.cosh(tf.unique(x, name="first").y), name="last").y}, tf.TensorSpec([5])
+    )
     assert obstacles(model) == {"Cosh": "Cosh"}
-    assert obstacles(model, "--target", "tensorrt") == {"Cosh": "Cosh", "Unique": "Unique"}
-    assert obstacles(model, "--target", "tensorrt", "--outputs", "z") == {"Unique": "Unique"}
+    found = inspect(model, "--target", "tensorrt")["obstacles"]
+    assert [obstacle["node"].rpartition("/")[2] for obstacle in found] == ["Cosh", "first", "last"]
+    assert obstacles(model, "--target", "tensorrt", "--outputs", "first").keys() == {"Unique"}
 
 
 def test_the_report_lists_refused_ops(blocked):
