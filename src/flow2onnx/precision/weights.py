@@ -27,17 +27,15 @@ class Quantized(NamedTuple):
         return self.scale.reshape(-1, *[1] * (self.steps.ndim - self.axis - 1))
 
 
-def by_channel(weight: Array, axis: int) -> Array:
-    """A row for each place along `axis`."""
-    return np.moveaxis(weight, axis, 0).reshape(weight.shape[axis], -1)
+def scale_for(limits: Array) -> Array:
+    """The step of each channel whose range is from `-limit` to `limit`."""
+    scale = limits.astype(FLOAT32) / LARGEST_STEP
+    return np.where(scale < np.finfo(FLOAT32).smallest_normal, np.float32(1), scale)
 
 
-def quantize(weight: Array, axis: int, least_limit: Array | float = 0) -> Quantized:
-    """Symmetric. Each channel's range reaches its largest weight, or `least_limit` if that is more."""
-    rows = by_channel(weight, axis)
-    limit = np.maximum(np.maximum(rows.max(axis=1), -rows.min(axis=1)), least_limit).astype(FLOAT32)
-    scale = limit / LARGEST_STEP
-    scale[scale < np.finfo(FLOAT32).smallest_normal] = 1
+def quantize(weight: Array, axis: int) -> Quantized:
+    others = tuple(other for other in range(weight.ndim) if other != axis)
+    scale = scale_for(np.maximum(weight.max(others), -weight.min(others)))
     steps = weight / Quantized(weight, scale, axis).broadcast_scale
     return Quantized(np.rint(steps, out=steps).astype(np.int8), scale, axis)
 

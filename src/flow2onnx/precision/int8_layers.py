@@ -1,0 +1,75 @@
+"""Which nodes can run on integers. A layer is named by its last node: the Relu or Clip, if one follows."""
+
+from flow2onnx.builder import op_kinds
+from flow2onnx.ir import Graph, Node, Value
+from flow2onnx.ir.dtypes import FLOAT32
+from flow2onnx.precision.scheme import stored
+from flow2onnx.precision.weights import channel_axis, is_quantizable
+
+WEIGHTED = ("Conv", "Gemm", "MatMul")
+# These have integer kernels too, and spare the weighted layers around them a way through float32.
+_LINKS = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Sigmoid")
+_MOVES = op_kinds.RESHAPES | {"MaxPool", "Slice", "Transpose"}  # these keep their input's grid
+
+
+def integer_layers(graph: Graph) -> list[Node]:
+    """The products with stored weights, and the links that lie between such products."""
+    layers: list[Node] = []
+    rounded: set[Value] = set()
+    for node in graph.nodes:
+        if node.domain or not node.outputs or node.output.dtype != FLOAT32:
+            continue
+        is_link = node.op in _LINKS and all(before_moves(value) in rounded for value in node.operands)
+        if is_link or _is_integer_product(node):
+            layers.append(_last_node(node))
+            if rounds_its_result(layers[-1]):
+                rounded.add(layers[-1].output)
+    wanted: set[Value] = set()
+    useful = []
+    for layer in reversed(layers):
+        if main_node(layer).op in WEIGHTED or layer.output in wanted:
+            useful.append(layer)
+            wanted.update(map(before_moves, activations_of(layer)))
+    return useful[::-1]
+
+
+def main_node(layer: Node) -> Node:
+    """A Relu or a Clip belongs to the node in front of it, with which runtimes fuse it."""
+    source = layer[0].node if layer.op in ("Relu", "Clip") else None
+    return source if source and source.graph is layer.graph and len(layer[0].consumers) == 1 else layer
+
+
+def activations_of(layer: Node) -> list[Value]:
+    """The tensors that the layer reads in 8 bits."""
+    node = main_node(layer)
+    return [node[0]] if node.op in WEIGHTED else node.operands
+
+
+def rounds_its_result(layer: Node) -> bool:
+    """Integer products of matrices can give floats, which spares the logits a rounding."""
+    return main_node(layer).op not in ("Gemm", "MatMul")
+
+
+def before_moves(value: Value) -> Value:
+    while (move := value.made_by(*_MOVES)) and value is move.output:
+        value = move[0]
+    return value
+
+
+def _is_integer_product(node: Node) -> bool:
+    if node.op not in WEIGHTED or stored(node[0]) or not is_quantizable(node[1]):
+        return False
+    if node.op != "Conv" and node[1].rank != 2:
+        return False
+    if node.attrs.get("transA") or {node.attrs.get("alpha", 1), node.attrs.get("beta", 1)} != {1}:
+        return False
+    bias, channels = node.optional(2), node[1].shape[channel_axis(node, 1)]
+    return bias is None or (stored(bias) is not None and bias.known_shape == (channels,))
+
+
+def _last_node(node: Node) -> Node:
+    """The Relu or the constant Clip that alone reads the node's result, or else the node."""
+    for user in node.output.consumers[:1]:
+        if user.is_known and main_node(user) is node and all(v.is_const for v in user.operands[1:]):
+            return user
+    return node

@@ -1,0 +1,71 @@
+"""The weights and the bias of a product that runs on integers.
+
+On x86 without VNNI, products of uint8 and int8 are added in pairs, in 16 bits that saturate. The pairs are
+neighbours in a row of weights. If no two of them add up to more than 128 steps, nothing saturates, as
+255 * 128 < 2**15. That costs about half a bit, where the usual 7-bit weights cost a whole one.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import FLOAT32, Array
+from flow2onnx.precision.scheme import stored
+from flow2onnx.precision.weight_rounding import InputStatistics, as_rows
+from flow2onnx.precision.weights import LARGEST_STEP, Quantized, channel_axis, scale_for
+
+_LARGEST_PAIR = 128
+_LARGEST_BIAS = 2**30  # in steps; the other half of an int32 is for the sum of products
+
+
+class Surroundings(NamedTuple):
+    """What is known of a product's input and result."""
+
+    input_scale: Array
+    inputs: InputStatistics  # with their factors
+    input_factors: Array | None  # see equalization.py
+    result_factors: Array | None
+
+
+def parameters(product: Node, around: Surroundings) -> tuple[Quantized, Array | None]:
+    """The weights in 8 bits, and a bias that makes up for their mean error on the calibration samples."""
+    axis, groups = channel_axis(product, 1), product.attrs.get("group", 1)
+    weight = np.moveaxis(_floats(product[1]), axis, 0)
+    (outputs, channels), pixels = weight.shape[:2], weight.shape[2:]
+    bias = _floats(product[2]) if product.optional(2) else np.zeros(outputs, FLOAT32)
+    kernels = weight.reshape(groups, -1, channels, *pixels)
+    if around.input_factors is not None:
+        kernels = kernels / around.input_factors.reshape(groups, 1, channels, *[1] * len(pixels))
+    rows = as_rows(kernels).reshape(outputs, -1)
+    if around.result_factors is not None:
+        rows, bias = rows * around.result_factors.reshape(-1, 1), bias * around.result_factors.ravel()
+
+    pairs = _pairs(channels, is_depthwise=groups == outputs > 1 and channels == 1)
+    limits = [np.abs(rows).max(axis=1), np.abs(bias) / around.input_scale * LARGEST_STEP / _LARGEST_BIAS]
+    limits += [np.abs(rows[:, first] + rows[:, second]).max(axis=1, initial=0) for first, second in pairs]
+    scale = scale_for(np.max(limits, axis=0))
+    exact = (rows / scale[:, None]).reshape(groups, outputs // groups, -1)
+    steps = (around.inputs.rounded(exact) if around.inputs.count else np.rint(exact)).reshape(outputs, -1)
+    for first, second in pairs:  # trading errors may have taken one a little too far
+        steps[:, second] = np.clip(
+            steps[:, second], -_LARGEST_PAIR - steps[:, first], _LARGEST_PAIR - steps[:, first]
+        )
+    if around.inputs.count:
+        bias = bias - scale * ((steps.reshape(exact.shape) - exact) @ around.inputs.means[..., None]).ravel()
+
+    stored_steps = np.moveaxis(steps.astype(np.int8).reshape(outputs, *pixels, channels), -1, 1)
+    quantized = Quantized(np.ascontiguousarray(np.moveaxis(stored_steps, 0, axis)), scale, axis)
+    return quantized, None if product.op == "MatMul" else bias.astype(FLOAT32)
+
+
+def _floats(value: Value) -> Array:
+    return (stored(value) or value).array().astype(FLOAT32, copy=False)
+
+
+def _pairs(channels: int, *, is_depthwise: bool) -> list[tuple[slice, slice]]:
+    """The places in a row of the first weights of the pairs, and of the second ones."""
+    if is_depthwise:  # that kernel adds in 32 bits
+        return []
+    even, odd = (slice(0, -1, 2), slice(1, None, 2)), (slice(1, -1, 2), slice(2, None, 2))
+    return [even, odd] if channels % 2 else [even]  # a kernel may or may not pad each pixel's channels

@@ -1,0 +1,100 @@
+"""Rounding a product's weights so that their errors cancel on the inputs that it really gets.
+
+Neighbouring inputs are alike. So the error of one weight can be made up for by those not yet rounded, as
+in GPTQ (Frantar et al., 2022). Weights and inputs are rows here, in the order in which kernels add them:
+for a convolution pixel by pixel, and in each pixel channel by channel.
+"""
+
+import math
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from flow2onnx.ir import Node
+from flow2onnx.ir.dtypes import FLOAT32, Array
+from flow2onnx.precision.weights import LARGEST_STEP
+
+_BLOCK = 128  # errors are traded among this many weights, which keeps time and memory linear in the row
+_MOST_ROWS, _FEWEST_ROWS, _ELEMENTS = 256, 16, 2**16  # that are taken from each batch
+_DAMPING = 0.02  # keeps the trades small, so that they hold for inputs that the samples lack
+
+
+class InputStatistics:
+    """The first and second moments of what one product multiplies its weights with."""
+
+    def __init__(self, product: Node) -> None:
+        self._product, self._random = product, np.random.default_rng(0)
+        self.count = 0
+        self._sums = self._products = np.zeros((), FLOAT32)
+
+    def add(self, array: Array) -> None:
+        if not array.size:
+            return
+        rows = self._patches(array) if self._product.op == "Conv" else self._rows(array)
+        if not np.isfinite(rows).all():
+            return
+        blocks = _in_blocks(rows)
+        self.count += rows.shape[1]
+        self._sums = self._sums + rows.sum(axis=1)
+        self._products = self._products + blocks @ blocks.swapaxes(-1, -2)
+
+    def _some(self, count: int, length: int) -> Array:
+        """The numbers of some among `count` rows of this length."""
+        wanted = min(max(_ELEMENTS // length, _FEWEST_ROWS), _MOST_ROWS, count)
+        return self._random.choice(count, wanted, replace=False)
+
+    def _rows(self, array: Array) -> Array:
+        """Some of them, as [groups, rows, inputs]."""
+        rows = array.reshape(-1, array.shape[-1])
+        return rows[None, self._some(*rows.shape)]
+
+    def _patches(self, image: Array) -> Array:
+        """The same for a convolution. Its stride is left out, as it hardly changes the moments."""
+        attrs, kernel = self._product.attrs, (self._product[1].static_shape or ())[2:]
+        dilations, rank = attrs.get("dilations", [1] * len(kernel)), len(kernel)
+        spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations)]
+        pads = attrs.get("pads", [0] * 2 * rank)
+        if attrs.get("auto_pad", "").startswith("SAME"):
+            pads = [(span - 1) // 2 for span in spans] + [span // 2 for span in spans]
+        if any(pads):
+            image = np.pad(image, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:])])
+        windows = sliding_window_view(image, spans, tuple(range(2, 2 + rank)))
+        windows = np.moveaxis(windows[..., *(slice(None, None, step) for step in dilations)], 1, 1 + rank)
+        places = windows.shape[: 1 + rank]
+        some = self._some(math.prod(places), math.prod(windows.shape[1 + rank :]))
+        patches = windows[np.unravel_index(some, places)]
+        return as_rows(patches.reshape(len(patches), attrs.get("group", 1), -1, *kernel).swapaxes(0, 1))
+
+    @property
+    def means(self) -> Array:
+        """As [groups, inputs]."""
+        return self._sums / self.count
+
+    def rounded(self, weights: Array) -> Array:
+        """Whole steps for weights that are counted in steps, as [groups, outputs, inputs]."""
+        blocks = _in_blocks(weights)
+        moments = self._products.astype(np.float64)
+        typical = np.einsum("...ii->...", moments)[..., None, None] / moments.shape[-1]
+        moments = moments / np.where(typical > 0, typical, 1) + _DAMPING * np.eye(moments.shape[-1])
+        # Row i of this says how much of each earlier weight's error the weight i takes over.
+        trades = np.linalg.cholesky(np.linalg.inv(moments)).astype(FLOAT32)
+        errors = np.zeros_like(blocks)
+        for i in range(blocks.shape[2]):
+            wanted = blocks[:, :, i] - (trades[:, :, i, None, :i] @ errors[:, :, :i])[:, :, 0]
+            blocks[:, :, i] = np.clip(np.rint(wanted), -LARGEST_STEP, LARGEST_STEP)
+            errors[:, :, i] = (wanted - blocks[:, :, i]) / trades[:, :, i, i, None]
+        return blocks.reshape(len(weights), -1, weights.shape[1])[:, : weights.shape[2]].swapaxes(1, 2)
+
+
+def as_rows(kernels: Array) -> Array:
+    """[groups, rows, channels, *pixels]  ->  [groups, rows, inputs]"""
+    return np.moveaxis(kernels, 2, -1).reshape(*kernels.shape[:2], -1)
+
+
+def _in_blocks(rows: Array) -> Array:
+    """[groups, rows, inputs]  ->  a new array [groups, blocks, inputs of a block, rows], filled with zeros"""
+    groups, count, length = rows.shape
+    size = min(length, _BLOCK)
+    blocks = np.zeros((groups, length + -length % size, count), FLOAT32)
+    blocks[:, :length] = rows.swapaxes(1, 2)
+    return blocks.reshape(groups, -1, size, count)
