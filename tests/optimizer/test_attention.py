@@ -155,6 +155,7 @@ LOOK_ALIKES = {
     "neither a scale nor a mask": masked(lambda b, s, m: s * b.unsqueeze(m, [1, 2])),
     "where they still count": masked(lambda b, s, m: b.where(keys(b, m), s, -1.0)),
     "gives NaN here": masked(lambda b, s, m: b.where(both(b, m), s, -np.inf)),
+    "a single query": (lambda b, x, y: layer(b, x, lambda s: s + weights(3, 1), y), ["n", 1, 16], MEMORY),
     "copy the cache": (
         lambda b, *x: cached(b, *x, lambda s: as_gpt2(b, s) + weights(4, 1, 1)), TOKENS, PAST, PAST),
     "depends on data": (lambda b, x: layer(b, b.op("Compress", x, b.reduce("Max", x, [1, 2]) > 0, axis=0)),

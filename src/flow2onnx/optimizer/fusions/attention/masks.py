@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flow2onnx.builder import Builder, op_kinds
+from flow2onnx.builder.shape_rules import broadcast_shapes
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.ir import Value
 from flow2onnx.ir.dims import Dim
@@ -46,7 +47,8 @@ def peel_mask(chain: list[Value]) -> tuple[Mask, list[Value]] | None:
     scores, node = chain[0], chain[1].node
     assert node is not None
     if node.op == "Where" and (number := scalar(node[2 if node[1] is scores else 1])) is not None:
-        return Fill(node[0], node[1] is scores, number), chain[1:]
+        keeps_shape = broadcast_shapes(node[0].shape, scores.shape) == chain[1].shape
+        return (Fill(node[0], node[1] is scores, number), chain[1:]) if keeps_shape else None
     if bias := _bias(scores, chain[1]):
         return bias, chain[1:]
     if node.op == "Mul" and len(chain) > 2 and (bias := _bias(chain[1], chain[2])):

@@ -46,8 +46,8 @@ def attention(b: Builder, node: Node) -> Rewritten:
         return NoMatch("the shape of the scores is read, and does not follow from the model's inputs")
     if any(x.dim(axis) == 0 or is_anonymous(x.dim(axis)) for x in (q, k) for axis in (0, 2)):
         return NoMatch("the batch or a length depends on data, and onnxruntime's Attention fails if it is 0")
-    if isinstance(q.dim(2), int) and q.dim(2) != node.output.shape[2]:
-        return NoMatch("the mask has more queries than q")
+    if any(x.dim(2) == 1 != length for x, length in zip((q, k), scores[-1].shape[2:])):
+        return NoMatch("the mask repeats a single query or key")
     fills = [mask for mask in masks if isinstance(mask, Fill)]
     if any(fill.number > HIDES for fill in fills):
         return NoMatch(f"the mask sets scores to more than {HIDES:g}, where they still count")
