@@ -30,7 +30,7 @@ def read_exported(
             " and results are arrays in plain tuples, lists and dicts"
         ) from error
     names = _argument_names(exported), _leaf_names(jax, exported.out_tree, "output")
-    return narrowed(_source_model(exported, *names, path), inputs, outputs)
+    return narrowed(exported_model(exported, *names, path), inputs, outputs)
 
 
 def read_jax_function(function: Any, input_signature: Any) -> SourceModel:
@@ -67,7 +67,7 @@ def read_jax_function(function: Any, input_signature: Any) -> SourceModel:
             f"JAX cannot export the function for this input_signature: {reason_of(error)}"
         ) from error
     output_names = _leaf_names(jax, result_trees[-1], "output")
-    return _source_model(exported, input_names, output_names, None, serialized=serialized)
+    return exported_model(exported, input_names, output_names, None, serialized=serialized)
 
 
 def _import_jax() -> Any:
@@ -128,7 +128,7 @@ def _argument_names(exported: Any) -> list[str]:
     )
 
 
-def _source_model(
+def exported_model(
     exported: Any, input_names: list[str], output_names: list[str], path: Path | None, **options: object
 ) -> SourceModel:
     avals = zip([*input_names, *output_names], [*exported.in_avals, *exported.out_avals])

@@ -1,0 +1,133 @@
+"""Convert random JAX programs, and hold each result in onnxruntime against JAX.
+
+python tools/fuzz_jax.py --count 2000
+
+The programs have symbolic dims, awkward values and any opset. Each fault is printed with its program.
+"""
+
+import argparse
+import os
+import sys
+from collections import Counter
+from typing import NamedTuple
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import jax
+import numpy as np
+import onnx
+
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.onnx_file.encoder import encode
+from flow2onnx.optimizer import optimize
+from flow2onnx.readers.stablehlo.reader import exported_model
+from flow2onnx.targets import ONNXRUNTIME, lower
+from flow2onnx.targets.onnxruntime.session import open_session
+from flow2onnx.translate.translator import translate
+from jax_fuzzer import recipes  # noqa: F401 (registers them)
+from jax_fuzzer.drawing import Drawing, w
+
+FAULTS = ("crash", "unloadable", "fails", "wrong")
+TOLERANCE = 2e-4
+
+
+class Outcome(NamedTuple):
+    kind: str  # a fault, "right", "refused", or "undefined" if JAX itself cannot export or run the program
+    detail: str = ""
+
+
+def draw_program(seed):
+    """The exported program, a feed for it, the names of its outputs, an opset, and its text."""
+    d = Drawing(seed)
+    shape = [d.choice([1, 2, 2, 3, 3, 4, 5]) for _ in range(d.choice([1, 2, 2, 3, 3, 4, 4]))]
+    share = d.choice([0, 0, 0.4, 0.8])
+    dims = [f"n{axis} + {size - 1}" if d.random() < share else str(size) for axis, size in enumerate(shape)]
+    grown = [size + d.randint(0, 2) * ("n" in dim) for size, dim in zip(shape, dims)]
+    dtypes = ["float32", d.choice(["float32", "int32", "int32", "uint8"])]
+    feed = {name: w([seed, k], grown, dtype) for k, (name, dtype) in enumerate(zip("xy", dtypes))}
+    feed["i"] = np.array(d.randint(-1, 3), np.int32)
+    is_finite = d.random() < 0.75
+    for special in () if is_finite else (np.nan, np.inf, -np.inf):
+        feed["x"].flat[d.randrange(feed["x"].size)] = special
+    outputs = []
+
+    def program(x, y, i):
+        d.names["i"] = i
+        d.define("y", y)
+        d.define("x", x, is_finite=is_finite)
+        length = d.randint(2, 6)
+        for _ in range(10 * length):
+            if len(d.lines) < length:
+                d.step()
+        is_read = lambda name: any(name in line.partition("=")[2] for line in d.lines)
+        outputs.extend(v.name for v in d.variables[2:] if not is_read(v.name) or d.random() < 0.2)
+        return [d.names[name] for name in outputs]
+
+    symbolic = jax.export.symbolic_shape(",".join(dims))
+    specs = [jax.ShapeDtypeStruct(symbolic, dtype) for dtype in dtypes]
+    exported = jax.export.export(jax.jit(program))(*specs, feed["i"])
+    opset = d.randint(11, 23)
+    header = f"# {dims} fed as {grown}, y {dtypes[1]}, i = {feed['i']}, finite {is_finite}, opset {opset}"
+    return exported, feed, outputs, opset, "\n".join([header, *d.lines])
+
+
+def difference(found, expected):
+    if (found.dtype, found.shape) != (expected.dtype, expected.shape):
+        return f"{found.dtype}{found.shape} for {expected.dtype}{expected.shape}"
+    if expected.dtype.kind == "f":
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        agrees = np.isclose(found, expected, TOLERANCE, TOLERANCE * scale / 10, equal_nan=True)
+    else:
+        agrees = found == expected
+    return None if agrees.all() else f"{found[~agrees][:4]} for {expected[~agrees][:4]}"
+
+
+def try_program(seed):
+    try:
+        exported, feed, outputs, opset, text = draw_program(seed)
+        expected = [np.asarray(array) for array in exported.call(*feed.values())]
+    except Exception as error:
+        return Outcome("undefined", str(error))
+    stage = "crash"
+    try:
+        b = translate(exported_model(exported, list(feed), outputs, None), opset, ONNXRUNTIME)
+        optimize(b)
+        lower(b, ONNXRUNTIME)
+        encoded = bytes(encode(b.model))
+        stage = "unloadable"
+        onnx.checker.check_model(encoded, full_check=True)
+        session = open_session(encoded, threads=1)
+        stage = "fails"
+        found = session.run(None, feed)
+    except UnsupportedError as error:
+        return Outcome("refused", f"{error}\n{text}")
+    except Exception as error:
+        return Outcome(stage, f"{type(error).__name__}: {str(error)[-400:]}\n{text}")
+    for name, ours, theirs in zip(outputs, found, expected):
+        if detail := difference(ours, theirs):
+            return Outcome("wrong", f"{name} is {detail}\n{text}")
+    return Outcome("right")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--start", type=int, default=0, help="the first seed")
+    parser.add_argument("--seeds", type=int, nargs="+", help="only these")
+    parser.add_argument("--refusals", action="store_true", help="print these too")
+    args = parser.parse_args()
+    jax.config.update("jax_disable_most_optimizations", True)  # compiling takes most of the time
+    counts = Counter()
+    for seed in args.seeds or range(args.start, args.start + args.count):
+        outcome = try_program(seed)
+        counts[outcome.kind] += 1
+        if outcome.kind in FAULTS or (args.refusals and outcome.kind == "refused"):
+            print(f"seed {seed}: {outcome.kind}: {outcome.detail}\n", flush=True)
+        if seed % 100 == 99:
+            jax.clear_caches()
+    print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
+    return any(kind in counts for kind in FAULTS)
+
+
+if __name__ == "__main__":
+    sys.exit(int(main()))

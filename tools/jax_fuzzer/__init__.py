@@ -1,0 +1,1 @@
+"""Random JAX programs. `tools/fuzz_jax.py` runs them."""
