@@ -12,7 +12,7 @@ from flow2onnx.readers.source import FunctionRef
 from flow2onnx.readers.stablehlo import bytecode
 from flow2onnx.readers.stablehlo.arguments import shared_dims
 from flow2onnx.readers.stablehlo.bytecode import ValueType, block_of
-from flow2onnx.readers.stablehlo.program import Block, Program, Tensor, TensorType
+from flow2onnx.readers.stablehlo.program import Block, Program, Tensor, TensorType, platform_index
 
 Item: TypeAlias = "Tensor | list[Item]"
 
@@ -59,12 +59,6 @@ def import_module(module: Any, attrs: Mapping[str, Any], has_handler: Callable[[
     program.dims = shared_dims(functions, places)
     block.results = list(_tensors(importer.run(main, arguments, _Place(block, "", {}))))
     return program
-
-
-def platform_index(platforms: Sequence[str]) -> int:
-    """The code for the CPU has the fewest custom calls, and is the one that verification runs."""
-    names = [name.upper() for name in platforms]
-    return names.index("CPU") if "CPU" in names else 0
 
 
 def _tensors(item: Item) -> Iterator[Tensor]:

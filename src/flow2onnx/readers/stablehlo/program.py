@@ -14,6 +14,12 @@ CONSTANT = "stablehlo.constant"
 Axis = tuple[int, int]  # an argument's place, and one of its axes
 
 
+def platform_index(platforms: Sequence[str]) -> int:
+    """The code for the CPU has the fewest custom calls, and is the one that verification runs."""
+    names = [name.upper() for name in platforms]
+    return names.index("CPU") if "CPU" in names else 0
+
+
 class SharedDim(NamedTuple):
     name: str  # JAX's, if it has one
     axes: list[Axis]
