@@ -86,7 +86,8 @@ def arrangement(d, x):
 
 @recipe(ranks=AXES)
 def static_slice(d, x):
-    return f"{x}[{', '.join(d.choice([':', '1:', ':-1', '::2', '::-1', '1:2', '0', '-1', '1::2']) for _ in x.shape)}]"
+    spans = d.choices([":", "1:", ":-1", "::2", "::-1", "1:2", "0", "-1", "1::2"], k=x.rank)
+    return f"{x}[{', '.join(spans)}]"
 
 
 @recipe(ranks=AXES)
@@ -122,14 +123,15 @@ def _index(d, x):
 @recipe(ranks=AXES)
 def gather(d, x):
     axis = d.axis(x)
-    along = f"jnp.broadcast_to({d.indices([1])}, {x}.shape) + lax.broadcasted_iota('int32', {x}.shape, {d.axis(x)})"
+    along = f"{d.indices([1])} + lax.broadcasted_iota('int32', {x}.shape, {d.axis(x)})"
+    part = f"lambda k: lax.dynamic_slice({x}, list(k), ({_window(d, x)}))"
     return d.choice(
         [
             f"{x}[{_index(d, x)}]",
             f"{x}.at[{_index(d, x)}].get(mode='fill', fill_value=1)",
             f"jnp.take({x}, {d.indices(d.each(d.randint(0, 2), 1, 3))}, {axis}, mode='clip')",
             f"jnp.take_along_axis({x}, {along}, {axis}, fill_value=1)",
-            f"jax.vmap(lambda k: lax.dynamic_slice({x}, list(k), ({_window(d, x)})))({d.indices([2, x.rank])})",
+            f"jax.vmap({part})({d.indices([2, x.rank])})",
             f"jax.vmap(lambda row, k: row[k], {axis})({x}, jnp.zeros({x}.shape, 'int32') + i)",
         ]
     )
@@ -284,6 +286,7 @@ def control_flow(d, x):
 
 @recipe("f", range(3, 4), rounds=True, needs_finite=True)
 def recurrent_layer(d, x):
-    update = f"jnp.tanh(row @ {d.weights([x.shape[2], 2], high=1, low=-1)} + h @ {d.weights([2, 2], high=1, low=-1)})"
+    outer, inner = (d.weights([rows, 2], high=1, low=-1) for rows in (x.shape[2], 2))
+    cell = f"lambda h, row: (jnp.tanh(row @ {outer} + h @ {inner}),) * 2"
     start = f"jnp.full(({x}.shape[1], 2), {d.choice([0.0, 0.5])})"
-    return f"lax.scan(lambda h, row: ({update},) * 2, {start}, {x}, reverse={d.random() < 0.5})[{d.randint(0, 1)}]"
+    return f"lax.scan({cell}, {start}, {x}, reverse={d.random() < 0.5})[{d.randint(0, 1)}]"

@@ -52,14 +52,11 @@ _DICTIONARIES = ("backend_config", "composite_attributes", "mhlo.backend_config"
 @contextmanager
 def opened(code: bytes) -> Iterator[Any]:
     """The `ir.Module` of portable bytecode or of text."""
-    with ir.Context() as context, ir.Location.unknown():
-        context.enable_multithreading(False)
-        for dialect in (stablehlo, chlo, sdy):
-            dialect.register_dialect(context)
+    is_portable = code.startswith(_MAGIC) and b"StableHLO_v" in code[:32]
+    with _context(is_portable) as context, ir.Location.unknown():
         reasons: list[str] = []
         with context.attach_diagnostic_handler(lambda note: reasons.append(note.message) or True):
             try:
-                is_portable = code.startswith(_MAGIC) and b"StableHLO_v" in code[:32]
                 parse = stablehlo.deserialize_portable_artifact if is_portable else None
                 module = parse(context, code) if parse else ir.Module.parse(code)
             except (ValueError, ir.MLIRError) as error:
@@ -69,6 +66,19 @@ def opened(code: bytes) -> Iterator[Any]:
                     " if a newer JAX wrote it, run pip install --upgrade jaxlib, and else export it again"
                 ) from error
         yield module
+
+
+def _context(is_portable: bool) -> Any:
+    """Portable bytecode loads the dialects that it needs. For any other form we take those of JAX."""
+    if not is_portable:
+        from jax.interpreters.mlir import make_ir_context
+
+        return make_ir_context()
+    context = ir.Context()
+    context.enable_multithreading(False)
+    for dialect in (stablehlo, chlo, sdy):
+        dialect.register_dialect(context)
+    return context
 
 
 def functions_of(module: Any) -> dict[str, Any]:

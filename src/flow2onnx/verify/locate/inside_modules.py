@@ -63,8 +63,8 @@ class SearchIntoModules(DivergenceSearch):
         if finding.cause or finding.ambiguity:
             return finding
         description = (
-            f"every op of the module {call.name!r} agrees with JAX by itself, which leaves rounding, and how the"
-            " reader of StableHLO joins ops; if the difference is small, raise --rtol or --atol"
+            f"every op of the module {call.name!r} agrees with JAX by itself, which leaves rounding, and"
+            " how the reader joins those ops; if the difference is small, raise --rtol or --atol"
         )
         return finding._replace(cause=Cause("reader", description, "", call.name, call.op))
 

@@ -16,7 +16,6 @@ class ModuleRunner:
     def evaluate(self, feed: Arrays, tensors: Sequence[str]) -> Arrays:
         """`feed` overrides tensors. A name that is no tensor of the module is left out."""
         from jax.extend import backend, mlir
-        from jaxlib.mlir import ir
         from jaxlib.xla_client import CompileOptions
 
         from flow2onnx.readers.stablehlo.bytecode import opened
@@ -25,10 +24,11 @@ class ModuleRunner:
         with opened(self._code) as module:
             flat = FlatMain(module, feed, [*tensors, *feed])
             names = flat.finish(self._arguments, tensors)
-            text = mlir.refine_polymorphic_shapes(
-                module.operation.get_asm(binary=False).encode(), False, True, enable_shardy=True
-            )
-            client = backend.get_backend("cpu")
-            program = client.compile_and_load(ir.Module.parse(text), client.devices()[:1], CompileOptions())
+            text = str(module).encode()
+        static = mlir.refine_polymorphic_shapes(
+            text, enable_shape_assertions=False, validate_static_shapes=True, enable_shardy=True
+        )
+        client = backend.get_backend("cpu")
+        program = client.compile_and_load(static, client.devices()[:1], CompileOptions())
         results = program.execute([self._jax.device_put(array) for array in flat.fed])
         return dict(zip(names, map(np.asarray, results)))

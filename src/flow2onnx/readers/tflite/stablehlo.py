@@ -1,0 +1,58 @@
+"""The STABLEHLO_* operators, whose options have the names of StableHLO's attributes."""
+
+from typing import Any
+
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.readers.source import FunctionRef
+from flow2onnx.readers.tflite.control import loop
+from flow2onnx.readers.tflite.nodes import Operand
+from flow2onnx.readers.tflite.operation import Operation, lower_operators, lowers
+
+_OPS = """ABS AND BROADCAST_IN_DIM CBRT CLAMP COMPARE CONCATENATE CONVERT CONVOLUTION COSINE DIVIDE
+    DOT_GENERAL DYNAMIC_SLICE DYNAMIC_UPDATE_SLICE EXPONENTIAL FLOOR GATHER IOTA LOG LOGISTIC NEGATE OR PAD
+    POWER REDUCE REDUCE_WINDOW REMAINDER RESHAPE RSQRT SCATTER SELECT SHIFT_LEFT SLICE SORT SUBTRACT TANH
+    TRANSPOSE"""
+_NEED_THEIR_SHAPE = ("STABLEHLO_BROADCAST_IN_DIM", "STABLEHLO_IOTA", "STABLEHLO_RESHAPE")
+_ENUMS = {
+    "comparison_direction": ("EQ", "NE", "GE", "GT", "LE", "LT"),
+    "compare_type": ("NOTYPE", "FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED"),
+}
+
+lowers("STABLEHLO_WHILE")(loop)
+
+
+@lowers(*(f"STABLEHLO_{name}" for name in _OPS.split()))
+def stablehlo_op(op: Operation) -> list[Operand]:
+    results = [op.output(position) for position in range(len(op.outputs))]
+    if any(tensor.grid for tensor in (*results, *map(op.tensor, range(len(op.inputs))))):
+        raise UnsupportedError("its tensors are quantized; convert the model that the file came from")
+    attrs: dict[str, Any] = {"T": results[0].dtype}
+    for name, value in op.options.items():
+        if name.endswith("_subgraph_index"):
+            attrs["body"] = _function(op, value)
+        elif name != "precision_config":
+            attrs[name] = _ENUMS[name][value] if name in _ENUMS else value
+    if op.name in _NEED_THEIR_SHAPE:
+        if None in results[0].open_shape and op.name != "STABLEHLO_RESHAPE":
+            raise UnsupportedError("its result has a dynamic shape, which the operator cannot say")
+        attrs["output_shapes"] = [results[0].open_shape]
+    if op.name == "STABLEHLO_BROADCAST_IN_DIM":
+        attrs.setdefault("broadcast_dimensions", [])  # a flatbuffer may leave an empty list out
+    kind = op.name.lower().replace("_", ".", 1)
+    return op.nodes.node(kind, op.operands, attrs, [tensor.dtype for tensor in results])
+
+
+@lowers("STABLEHLO_CASE")
+def case(op: Operation) -> list[Operand]:
+    arguments = op.operands[1:]
+    branches = [_function(op, index) for index in op.options.get("branch_subgraph_indices", ())]
+    dtypes = [op.output(position).dtype for position in range(len(op.outputs))]
+    return op.add_all("Case", op.scalar(0), arguments, branches=branches, Tout=dtypes)
+
+
+def _function(op: Operation, index: int) -> FunctionRef:
+    if op.scope.state:
+        raise UnsupportedError("the model has variables or tables too; convert the model that it came from")
+    scope, parameters = op.scope.enter(index, {})
+    lower_operators(scope)
+    return scope.function(parameters, [scope.carried(output) for output in scope.subgraph.outputs])
