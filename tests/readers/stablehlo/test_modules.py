@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from itertools import pairwise
 from unittest import mock
 
 import jax
@@ -112,9 +113,7 @@ def nested(depth, calls):
     header = f"func.func @NAME(%r0: {TYPE}) -> {TYPE} {{\n"
     names = ["main", *(f"f{level}" for level in range(depth))]
     body = f"{header}{lines}return %r{calls} : {TYPE} }}\n"
-    callers = "".join(
-        body.replace("NAME", name).replace("NEXT", callee) for name, callee in zip(names, names[1:])
-    )
+    callers = "".join(body.replace("NAME", name).replace("NEXT", callee) for name, callee in pairwise(names))
     return f"{callers}{header.replace('NAME', names[-1])}return %r0 : {TYPE} }}"
 
 
@@ -152,9 +151,9 @@ def test_ops_are_refused_by_name_and_only_if_an_output_needs_them():
 
 
 def test_without_jaxlib_the_refusal_names_the_extra():
-    with mock.patch.dict(sys.modules, {"flow2onnx.readers.stablehlo.bytecode": None}):
-        with pytest.raises(UnsupportedError, match=r"pip install 'flow2onnx\[jax\]'"):
-            converted(module_source(calling("Sharding"), [X]))
+    missing = mock.patch.dict(sys.modules, {"flow2onnx.readers.stablehlo.bytecode": None})
+    with missing, pytest.raises(UnsupportedError, match=r"pip install 'flow2onnx\[jax\]'"):
+        converted(module_source(calling("Sharding"), [X]))
 
 
 def test_only_a_module_that_just_computes_may_be_run():
