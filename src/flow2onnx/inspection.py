@@ -20,10 +20,11 @@ from flow2onnx.readers.inner_tensors import InnerTensors
 from flow2onnx.readers.outline import Outline, Problem, SignatureOutline, TensorOutline
 from flow2onnx.readers.signatures import signature_of
 from flow2onnx.readers.source import DType, Ref, SourceModel
+from flow2onnx.readers.stablehlo import with_stablehlo
 from flow2onnx.report import Layout, Tensor, describe
 from flow2onnx.targets import Target, lower, target_for
 from flow2onnx.translate.problems import NO_HANDLER, Refusal
-from flow2onnx.translate.registry import registered_ops
+from flow2onnx.translate.registry import handler_for, registered_ops
 from flow2onnx.writer.known_ranks import rank_request, require_ranks
 
 _V1_CONTROL_FLOW = ("Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch")
@@ -86,11 +87,12 @@ def _has_target(options: Options) -> bool:
 
 
 def _describe_source(found: Inspection, model: SourceModel, outline: Outline) -> None:
-    graphs = [model.nodes, *(function.nodes for function in model.functions.values())]
+    opened = with_stablehlo(model, handler_for)
+    graphs = [opened.nodes, *(function.nodes for function in opened.functions.values())]
     nodes = [node for graph in graphs for node in graph.values()]
     values = {id(value): value for node in nodes if isinstance(value := node.attrs.get("value"), np.ndarray)}
     inner = InnerTensors(model.nodes, model.functions)
-    inputs = [TensorOutline(source.name, source.dtype, source.shape) for source in model.inputs]
+    inputs = [TensorOutline(source.name, source.dtype, source.shape) for source in opened.inputs]
     outputs = [
         TensorOutline(name, _dtype_of(model, ref), model.output_shapes.get(name))
         for name, ref in model.outputs.items()

@@ -115,11 +115,12 @@ def test_damaged_files_give_no_traceback(tmp_path):
 def test_every_builtin_and_every_op_of_the_reader_has_a_test():
     """Those that need more than one operator are in test_tflite_control.py and test_tflite_custom.py."""
     elsewhere = """
-        IF WHILE STABLEHLO_COMPOSITE CALL_ONCE VAR_HANDLE READ_VARIABLE ASSIGN_VARIABLE HASHTABLE
+        IF WHILE CALL_ONCE VAR_HANDLE READ_VARIABLE ASSIGN_VARIABLE HASHTABLE
         HASHTABLE_IMPORT HASHTABLE_FIND HASHTABLE_SIZE RFFT2D REAL IMAG COMPLEX_ABS MULTINOMIAL RANDOM_UNIFORM
         RANDOM_STANDARD_NORMAL DENSIFY TfliteDetectionPostProcess TfliteOperator
     """
     untested = BUILTINS.keys() | {op for op in registered_ops() if op.startswith("Tflite")}
+    untested -= {name for name in BUILTINS if name.startswith("STABLEHLO_")}  # test_tflite_stablehlo.py
     for row in rows():
         untested -= {row.name.split()[0], *(node.op for node in row.source(False)[1].nodes.values())}
     assert untested == set(elsewhere.split())

@@ -16,8 +16,8 @@ from flow2onnx.optimizer import optimize
 from flow2onnx.optimizer.boundaries import make_channels_first
 from flow2onnx.targets import ONNXRUNTIME, lower
 from flow2onnx.verify.compare.comparison import Ambiguity, Failure
-from flow2onnx.verify.locate.first_divergence import DivergenceSearch
 from flow2onnx.verify.locate.inner_tensors import compute, is_computed
+from flow2onnx.verify.locate.inside_modules import SearchIntoModules
 from flow2onnx.verify.models.candidate import Candidate, laid_out
 from flow2onnx.verify.models.reference import Reference
 from flow2onnx.verify.runners import Array
@@ -84,7 +84,7 @@ class Search:
         reference, (feed, expected) = self.reference, self.failure.sample
         source, tolerance = reference.graph.model, reference.tolerance
         with Child(environment=reference.environment()) as theirs:
-            search = DivergenceSearch(reference, opset, feed, self.child, theirs)
+            search = SearchIntoModules(reference, opset, feed, self.child, theirs)
             cause, ambiguity, results = search.trace(
                 {name: source.outputs[name] for name in self.failure.outputs if name in source.outputs}
             )

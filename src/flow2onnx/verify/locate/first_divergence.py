@@ -88,8 +88,7 @@ class DivergenceSearch:
         arrays, failing = self._compute(b, list(values.values()))
         ours = {ref: arrays[value] for ref, value in values.items() if value in arrays}
         wanted = {str(ref): ref for ref in [*values, *outputs.values()]}
-        runnable = self._within_tensorflow(replace(model, outputs=wanted), ours)
-        self.theirs.load(TensorFlowRunner, exported_program(runnable), self.reference.op_libraries)
+        self.load_source(replace(model, outputs=wanted), ours)
         steps = [step for step in steps if step.node.name.startswith(prefix)]
         comparison = _TensorComparison(self, steps, values, arrays, ours, self.reference.tolerance.relative)
         finding = comparison.run(list(map(str, ours)), {} if prefix else outputs)
@@ -103,6 +102,10 @@ class DivergenceSearch:
                 return Finding(None, f"a sample was too small for the {node.op} op {node.name!r}", {})
             return Finding(self.blame(culprit, "fails in onnxruntime"), "", {})
         return finding
+
+    def load_source(self, model: SourceModel, ours: Mapping[Ref, Array]) -> None:
+        runnable = self._within_tensorflow(model, ours)
+        self.theirs.load(TensorFlowRunner, exported_program(runnable), self.reference.op_libraries)
 
     def _within_tensorflow(self, model: SourceModel, ours: Mapping[Ref, Array]) -> SourceModel:
         """An op that only TensorFlow Lite has becomes an input, so that the ops around it can be checked."""

@@ -10,11 +10,14 @@ import psutil
 
 from flow2onnx.readers.inlining import Inlined, inline
 from flow2onnx.readers.source import Ref, SourceModel, SourceNode
+from flow2onnx.readers.stablehlo import with_stablehlo
+from flow2onnx.translate.registry import handler_for
 from flow2onnx.translate.state.interface import State, possible_states
 from flow2onnx.verify.runners import Arrays, Run
 from flow2onnx.verify.runners.child_process import Child, Limits
 from flow2onnx.verify.samples.composites import with_valid_composites
 from flow2onnx.verify.samples.hints import find_hints
+from flow2onnx.verify.samples.stablehlo_view import in_tensorflow_terms
 from flow2onnx.verify.samples.values import Spec
 from flow2onnx.verify.tolerances import BFLOAT16, FULL, HALF, QUANTIZED, Tolerance
 
@@ -112,10 +115,12 @@ def _needs_onednn(node: SourceNode) -> bool:
 
 def describe_source(source: SourceModel, op_libraries: Sequence[str] = ()) -> Reference:
     graph, options = inline(source), source.provenance.options
-    hints, sequences = find_hints(graph.model), options.get("sequences", ())
-    fed = [i for i in source.inputs if i.name not in options.get("state", ())]
+    opened = with_stablehlo(source, handler_for)  # the same model, unless it holds StableHLO
+    view = in_tensorflow_terms((graph if opened is source else inline(opened)).model)
+    hints, sequences = find_hints(view), options.get("sequences", ())
+    fed = [i for i in opened.inputs if i.name not in options.get("state", ())]
     specs = [Spec(i.name, i.dtype, i.shape, hints[i.name], i.name in sequences) for i in fed]
-    reference = Reference(graph, specs, _tolerance(graph.model), op_libraries, states=possible_states(source))
+    reference = Reference(graph, specs, _tolerance(view), op_libraries, states=possible_states(opened))
     if composites := options.get("composites"):
         reference.repairs.append(partial(with_valid_composites, composites, specs))
     return reference
