@@ -82,7 +82,7 @@ def test_a_file_of_jax_export_is_verified_in_jax():
 def test_a_damaged_file_of_jax_export_is_refused():
     path = Path(export(jnp.sin, ROWS_OF_3))
     path.write_bytes(path.read_bytes()[:4] + bytes(60) + path.read_bytes()[64:])
-    assert "export it again" in refusal(path, "--no-verify")
+    assert "export it again" in refusal(path, "--no-verify", code=1)
 
 
 def test_the_rank_is_limited():

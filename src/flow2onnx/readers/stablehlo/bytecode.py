@@ -176,7 +176,11 @@ def _decode(attribute: Any) -> Any:
 
 
 def argument_names(module: Any) -> list[str]:
-    """Of the main function, as its locations have them. One that has none is empty."""
-    main = functions_of(module).get("main")
-    locations = [str(argument.location) for argument in block_of(main).arguments] if main else []
+    """As the locations of the arguments have them. One that has none is empty.
+
+    With symbolic dims they are in the function that main calls, behind the arguments for the dims.
+    """
+    functions = functions_of(module)
+    function = functions.get("_wrapped_jax_export_main", functions.get("main"))
+    locations = [str(argument.location) for argument in block_of(function).arguments] if function else []
     return [found[1] if (found := re.fullmatch(r'loc\("([^"]*)"\)', text)) else "" for text in locations]

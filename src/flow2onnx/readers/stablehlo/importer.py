@@ -12,12 +12,11 @@ from flow2onnx.readers.source import FunctionRef
 from flow2onnx.readers.stablehlo import bytecode
 from flow2onnx.readers.stablehlo.arguments import shared_dims
 from flow2onnx.readers.stablehlo.bytecode import ValueType, block_of
+from flow2onnx.readers.stablehlo.limits import check_limits
 from flow2onnx.readers.stablehlo.program import Block, Program, Tensor, TensorType, platform_index
 
 Item: TypeAlias = "Tensor | list[Item]"
 
-_MOST_OPS = 1_000_000
-_DEEPEST = 64
 # These give their operands as they are: they only guide a compiler.
 _HANDING_ON = frozenset(
     "stablehlo.optimization_barrier sdy.sharding_constraint sdy.reshard sdy.propagation_barrier "
@@ -39,6 +38,7 @@ def import_module(module: Any, attrs: Mapping[str, Any], has_handler: Callable[[
     functions = bytecode.functions_of(module)
     if "main" not in functions:
         raise ModelError("its StableHLO module has no main function; export it again")
+    check_limits(functions)
     program = Program(Block("main"), "jax.uses_shape_polymorphism" in module.operation.attributes)
     importer = _Importer(program, functions, attrs.get("function_list", ()), has_handler)
     main, block = block_of(functions["main"]), program.main
@@ -78,7 +78,6 @@ class _Place:
     block: Block
     prefix: str  # of the names of its ops
     items: dict[Any, Item]  # by MLIR value
-    depth: int = 0
 
 
 class _Importer:
@@ -94,16 +93,9 @@ class _Importer:
         self.type_of = cache(bytecode.decode_type)
         self.attributes = cache(bytecode.decode_attributes)  # a function may be inlined many times
         self.constant = cache(bytecode.decode_constant)
-        self.count = 0
 
     def run(self, block: Any, arguments: Sequence[Item], place: _Place) -> list[Item]:
         *ops, last = block.operations
-        self.count += len(ops) + 1
-        if place.depth > _DEEPEST or self.count > _MOST_OPS:
-            raise ModelError(
-                f"its StableHLO module nests calls over {_DEEPEST} deep, or has over {_MOST_OPS:,} ops once"
-                " they are inlined, which are the limits; write what repeats as a loop"
-            )
         items = place.items
         items.update(zip(block.arguments, arguments))
         for position, view in enumerate(ops):
@@ -146,14 +138,9 @@ class _Importer:
         added.attrs = attrs
         return [_shaped(each, added.add_output) for each in types]
 
-    def _function(self, name: str) -> Any:
-        if name not in self.functions:
-            raise ModelError(f"its StableHLO module lacks the function {name!r}; export it again")
-        return block_of(self.functions[name])
-
     def _call(self, callee: str, name: str, arguments: list[Item], place: _Place) -> list[Item]:
-        inner = _Place(place.block, f"{place.prefix}{name}/", {}, place.depth + 1)
-        return self.run(self._function(callee), arguments, inner)
+        inner = _Place(place.block, f"{place.prefix}{name}/", {})
+        return self.run(block_of(self.functions[callee]), arguments, inner)
 
     def _constant(self, op: Any, name: str, of: TensorType, block: Block) -> Tensor:
         array = self.constant(op, of)
@@ -170,9 +157,7 @@ class _Importer:
             fixed[i] if i in fixed else _shaped(self.type_of(argument.type), block.add_parameter)
             for i, argument in enumerate(given.arguments)
         ]
-        results = self.run(
-            given, arguments, replace(place, block=block, prefix=f"{name}/", depth=place.depth + 1)
-        )
+        results = self.run(given, arguments, replace(place, block=block, prefix=f"{name}/"))
         if name.endswith("/body"):
             results = [result for i, result in enumerate(results) if i not in fixed]
         block.results = list(_tensors(results))
@@ -207,7 +192,7 @@ class _Importer:
             attrs["f"] = self.tensorflow_functions[index]
             return "PartitionedCall", inputs
         called = [
-            self._region(self._function(callee), f"{name}/{i}", replace(place, items={}))
+            self._region(block_of(self.functions[callee]), f"{name}/{i}", replace(place, items={}))
             for i, callee in enumerate(attrs.pop("called_computations", ()))
         ]
         _name_regions("", attrs, called)
