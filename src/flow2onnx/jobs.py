@@ -20,6 +20,7 @@ from flow2onnx.options import Options, Precision, Progress
 from flow2onnx.readers.source import SourceModel
 from flow2onnx.targets import target_for
 from flow2onnx.translate.translator import translate
+from flow2onnx.writer import Draft
 from flow2onnx.writer.known_ranks import require_ranks
 from flow2onnx.writer.load_check import check_loads
 
@@ -57,6 +58,15 @@ class Job(ExitStack, ABC):
 
     @abstractmethod
     def verify(self, draft: Path) -> Verdict: ...
+
+    def load_in_targets(self, draft: Draft) -> None:
+        """Refuse a file that a target's runtime rejects."""
+        if self.target.runners:
+            from flow2onnx.verify.target_load import load_in_targets
+
+            notes = list(load_in_targets(self.target.runners, draft.model, draft.path))
+            if not self.settings:  # a verdict says more
+                draft.model.notes += notes
 
     def lower_precision(self, b: Builder, precision: Precision, progress: Progress) -> Lowered:
         from flow2onnx.precision.stage import Original, lower_precision

@@ -67,11 +67,7 @@ def finish(
     progress("writing")
     loads = job.check_loads(b)
     draft = write(b.model)
-    if job.target.runners:
-        from flow2onnx.verify.target_load import load_in_targets
-
-        notes = list(load_in_targets(job.target.runners, b.model, draft.path))
-        b.model.notes += [] if job.settings else notes  # a verdict says more
+    job.load_in_targets(draft)
     if job.settings and not precision:
         progress("verifying")
         verdict = job.verify(draft.path)
