@@ -4,6 +4,7 @@ FOLDER is one that tools/trained_models.py has filled. The baseline's files are 
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import time
@@ -20,6 +21,7 @@ BASELINES = {
     "quantize_static, defaults": {},
     "quantize_static, per channel": {"per_channel": True, "activation_type": quantization.QuantType.QUInt8},
 }
+BUDGETS = "15", "0"  # the default; and if that keeps layers in float32, one that lowers all
 TIMED_SECONDS = 3
 
 
@@ -52,8 +54,15 @@ def make_files(model):
         if not file.exists():
             quantization.quant_pre_process(plain, file, skip_symbolic_shape=True)
             quantization.quantize_static(file, file, Reader(samples), **BASELINES[name])
-    files[OURS] = model.with_suffix(".ours.onnx")
-    convert(OURS, model, files[OURS], "--precision", "int8", "--sample-inputs", samples)
+    report = model.with_suffix(".json")
+    for budget in BUDGETS:
+        file = model.with_suffix(f".ours{budget}.onnx")
+        flags = ["--precision", "int8", "--min-snr", budget, "--sample-inputs", samples, "--report", report]
+        convert(OURS, model, file, *flags, "--plot", file.with_suffix(".svg"))
+        kept = len(json.loads(report.read_text())["precision"]["kept_layers"])
+        files[f"{OURS} --min-snr {budget}, {kept} kept"] = file
+        if not kept:
+            break
     return plain, files
 
 

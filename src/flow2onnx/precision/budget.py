@@ -15,7 +15,7 @@ from flow2onnx.precision.scheme import Scheme, is_heavy
 from flow2onnx.verify.runners.child_process import RunError
 
 # Each layer is tried on as many batches as this many weights and inputs allow, within the bounds below.
-_RANKING_WORK = 10**8
+_RANKING_WORK = 6 * 10**7
 _FEWEST_BATCHES, _MOST_BATCHES = 2, 16
 _USES_OF_AN_INPUT = 64  # a rough count of how often a network touches each element
 

@@ -19,7 +19,8 @@ from flow2onnx.targets import Target, lower
 from flow2onnx.targets.onnxruntime.session import open_session
 from flow2onnx.verify.compare.agreement import Agreement
 from flow2onnx.verify.runners import Arrays, onnxruntime
-from flow2onnx.verify.runners.child_process import Child, Missing, RunError
+from flow2onnx.verify.runners.child_process import Child, Limits, Missing, RunError, Stopped
+from flow2onnx.verify.runners.targets import LIMITS
 from flow2onnx.writer import Draft, write_draft
 from flow2onnx.writer.atomic_files import Staging
 
@@ -31,6 +32,7 @@ class Runtime(NamedTuple):
     name: str
     runner: Callable[..., object] = onnxruntime.Runner
     rounds: bool = False  # whether it is given the file with real float16 rounding
+    limits: Limits | None = None
 
 
 ONNXRUNTIME = Runtime("onnxruntime")
@@ -42,7 +44,9 @@ REAL_ROUNDING = Runtime(
 def target_runtimes(target: Target, *, compares: bool) -> list[Runtime]:
     """Those that compute, or else those that only build the file."""
     modules = map(importlib.import_module, target.runners)
-    return [Runtime(m.NAME, m.Runner) for m in modules if getattr(m, "COMPARES", True) == compares]
+    return [
+        Runtime(m.NAME, m.Runner, limits=LIMITS) for m in modules if getattr(m, "COMPARES", True) == compares
+    ]
 
 
 def compare(pairs: Iterable[tuple[Arrays, Arrays]], runtime: str = "") -> list[OutputError]:
@@ -105,7 +109,7 @@ class Meter:
             if runtime.rounds not in paths:
                 paths[runtime.rounds] = self.write(variant(), f"trial{index}", rounds=runtime.rounds).path
             try:
-                self._child.load(runtime.runner, paths[runtime.rounds])
+                self._child.load(runtime.runner, paths[runtime.rounds], limits=runtime.limits)
                 errors = compare(self._pairs(index, on_batch), runtime.name)
             except Missing:  # the check of the float32 file has said so
                 continue
@@ -127,9 +131,9 @@ class Meter:
         """For runtimes that can only be seen to take the file."""
         for runtime in runtimes:
             try:
-                self._child.load(runtime.runner, path)
-                self._child.call("run", feed)
-            except Missing:
+                self._child.load(runtime.runner, path, limits=runtime.limits)
+                self._child.call("run", feed, limits=runtime.limits)
+            except (Missing, Stopped):  # of which a note on the loading tells
                 continue
             except RunError as error:
                 return f"{runtime.name} does not build the file: {error}"
