@@ -62,6 +62,7 @@ def windows():
     yield probe("Slice", Fed(7), [1], [END])
     yield probe("Slice", X, [1], [100], [2])
     yield probe("Slice", X, [-100], [END], [2])
+    yield probe("Slice", X, [1], [END])
     yield probe("Slice", HIGH, [1], [3], [3])
     yield probe("Slice", X, [1], [END], [2], [2])
     yield probe("Slice", X, [-1], [-END], [2], [-1])
@@ -142,6 +143,12 @@ def _doubling(b, x):
     return b.loop(lambda i, y, n: [n * 2 < 9, b.op("Tanh", y) * x, n * 2], [x, b.const(1)])[:1]
 
 
+def _from_empty(b, x):
+    """A tensor list, whose elements have no size until one is written."""
+    empty = b.expand(b.const(0, x.dtype), [0, 3, b.dim(x, 2)])
+    return b.loop(lambda i, y, last: [None, y * x, y], [x, empty], count=b.const(3))
+
+
 def _scan(b, x, rows):
     with b.inside(Graph(b.graph)) as body:
         total = b.input(x.dtype, x.shape) * x + b.input(rows.dtype, rows.shape[1:])
@@ -167,6 +174,13 @@ def control_flow():
     yield probe("Loop", X, build=_rounds(stacking, count=3))
     yield probe("Loop", X, FromSizes(3), build=_rounds(stacking))
     yield probe("Loop", X, build=_rounds(lambda b, i, y, x: [None, b.concat([y, x], 1)], count=3))
+    yield probe("Loop", X, build=_rounds(lambda b, i, y, x: [None, b.slice(y, [1], [END], [1])], count=2))
+    yield probe("Loop", X, build=_from_empty)
+    leading = lambda b, i, y, x: [
+        None,
+        y + b.reduce("Sum", b.slice(x, [0], [i + 1], [2]), [2], keepdims=True),
+    ]
+    yield probe("Loop", X, build=_rounds(leading, count=3))
     yield probe("Scan", Fed(2, 3), Fed(7, 2, 3), build=_scan)
 
 

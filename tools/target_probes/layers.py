@@ -5,7 +5,7 @@ from itertools import cycle, product
 
 import numpy as np
 
-from flow2onnx.targets.traits import USUAL_ACTIVATIONS
+from flow2onnx.targets.portable_forms import USUAL_ACTIVATIONS
 from target_probes.probe import PAIR, Fed, FromData, FromSizes, Weight, between, probe
 
 IMAGE, SIGNAL, VOLUME = Fed(2, 4, 7, 9), Fed(2, 4, 7), Fed(2, 4, 5, 7, 9)

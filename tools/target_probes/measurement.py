@@ -73,7 +73,7 @@ class Measurement:
     def _run(self, instance: Instance, expected: list[dict[str, np.ndarray]]) -> tuple[str | None, str]:
         self._file.write_bytes(instance.model)
         try:
-            self._child.load(self._runner, self._file)
+            self._child.load(self._runner, self._file, limits=_LIMITS)
             for feed, wanted in zip(instance.feeds, expected):
                 results = self._child.call("run", feed, limits=_LIMITS)
                 if not results:  # the runtime only builds

@@ -131,6 +131,7 @@ class Probe:
         for index, result in enumerate(results):
             # tract cannot hand out every int64, which is a limit of its own and no fault of the op.
             b.output(b.cast(result, np.int32) if result.dtype == np.int64 else result, f"y{index}")
+        b.model.is_foreign = True  # which spares it the portable forms
         lower(b, Target("as it stands"))
         return Instance(node, traits, bytes(encode(b.model)), feeds)
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from flow2onnx.builder import Builder
-from flow2onnx.ir import Model, Node
+from flow2onnx.builder import Builder, op_kinds
+from flow2onnx.ir import Model, Node, Value
 from flow2onnx.ir.dtypes import FLOAT64, INT32, INT64
 from flow2onnx.ir.edits import dependencies, sort_nodes
 from flow2onnx.ir.graph import Origin
@@ -16,7 +16,9 @@ from flow2onnx.targets.obstacles import NOT_BY_SHAPES
 from flow2onnx.targets.onnxruntime.integer_arithmetic import exact_integers
 from flow2onnx.targets.support_table import support_table
 from flow2onnx.targets.target import Gap, Target
-from flow2onnx.targets.traits import has_type
+from flow2onnx.targets.traits import has_type, traits_of
+
+_rules = Rules()
 
 _IN_32_BITS = "OpenVINO holds every integer in 32 bits"
 _WIDE = (INT64, np.dtype(np.uint64), np.dtype(np.uint32))
@@ -33,6 +35,24 @@ def _wide_constants(node: Node) -> Iterator[Gap]:
     for value in node.operands if node.op not in _BOUNDING else ():
         if value.is_const and value.dtype in _WIDE and (value.array() != value.array().astype(INT32)).any():
             yield Gap(f"{_IN_32_BITS}, and a constant of this op needs more")
+
+
+def _reshaping_loops(node: Node) -> Iterator[Gap]:
+    """Each of the two traits passes its probe. Together they are what the gradient of a loop has."""
+    both = frozenset({"state that changes shape", "sizes that vary with the round"})
+    if node.op == "Loop" and both <= traits_of(node):
+        yield Gap(f"OpenVINO gives wrong results for a Loop with {' and '.join(sorted(both))}", traits=both)
+
+
+@_rules.rule("Div")
+def constant_by_reduction(b: Builder, node: Node) -> Value | None:
+    """constant / Reduce(integers)  ->  constant / Max(Reduce(integers), the lowest int32)
+
+    OpenVINO fuses the Div into the reduction, and swaps its operands on the way. The Max keeps them apart.
+    """
+    if node[0].dtype.kind != "i" or not node[0].is_const or not node[1].made_by(*op_kinds.REDUCTIONS):
+        return None
+    return node[0] / b.op("Max", node[1], max(np.iinfo(INT32).min, np.iinfo(node[0].dtype).min))
 
 
 def _wide_inputs(model: Model) -> Iterator[tuple[Origin, Gap]]:
@@ -115,9 +135,10 @@ def _compute_empty_constants(b: Builder) -> None:
 OPENVINO = Target(
     name="openvino",
     tables=(support_table("openvino"),),
-    limits=(_wide_constants,),
+    limits=(_wide_constants, _reshaping_loops),
     model_limits=(_wide_inputs,),
     preparations=(_note_narrowing, _order_ties, _compute_empty_constants),
+    rules=_rules,
     runners=("flow2onnx.verify.runners.openvino",),
     unwanted_workarounds=exact_integers,  # they split numbers into words of 32 bits
 )

@@ -12,7 +12,7 @@ from flow2onnx.ir import Node, Value, dims
 from flow2onnx.ir.dtypes import INT32, INT64
 from flow2onnx.rewrite import ANY_OP, Rules
 from flow2onnx.rewrite.patterns import ranks_known
-from flow2onnx.targets.lowerings.sizes import size_value
+from flow2onnx.targets.lowerings.sizes import positions, size_value
 from flow2onnx.targets.support_table import support_table
 from flow2onnx.targets.target import Gap, Target
 from flow2onnx.targets.traits import FROM_DATA, is_from_sizes
@@ -79,6 +79,51 @@ def expand_by_gather(b: Builder, node: Node) -> Value | None:
             rows = b.op("Min", b.range(b.gather(node[1], axis)), b.dim(x, axis) - 1)
             x = b.gather(x, rows, axis)
     return None if x is node[0] else b.expand(x, node[1])
+
+
+@_rules.rule("Reshape")
+def split_by_gather(b: Builder, node: Node) -> Value | None:
+    """Reshape(x[n], [n / k, k])  ->  Gather(x, the places as [n / k, k]), as k may not divide n"""
+    if not ranks_known(node):
+        return None
+    x, wanted = node[0], node.output.shape
+    count = len(wanted) - x.rank + 1
+    for axis in range(x.rank if count > 1 else 0):
+        parts = wanted[axis : axis + count]
+        if (*x.shape[:axis], *parts, *x.shape[axis + 1 :]) == wanted and any(map(_is_quotient, parts)):
+            sizes = [size for dim in parts if (size := size_value(b, dim))]
+            if len(sizes) == count:
+                places = b.const(0, INT64)
+                for i, size in enumerate(sizes):
+                    places = places * size + positions(b, size, i, count)
+                return b.assume(b.gather(x, places, axis), wanted)
+    return None
+
+
+def _is_quotient(dim: dims.Dim) -> bool:
+    return not isinstance(dim, int) and any(atom.kind == "floor" for atoms in dim.terms for atom in atoms)
+
+
+@_rules.rule("TopK")
+def top_k_of_sizes(b: Builder, node: Node) -> list[Value] | None:
+    """TopK(x, a formula)  ->  Gather(TopK(x, its value), Range(the formula)), which has that size again"""
+    if not _is_formula(node[1]):
+        return None
+    results = b.ops("TopK", 2, node[0], _as_data(b, node[1]), **node.attrs)
+    return [b.gather(result, b.range(b.gather(node[1], 0)), node.attrs["axis"]) for result in results]
+
+
+@_rules.rule("Conv")
+def stride_by_pooling(b: Builder, node: Node) -> Value | None:
+    """Conv(x, 1x1 kernel, strides)  ->  Conv(MaxPool(x, 1x1 window, strides))
+
+    tract's optimizer moves such a stride up through the ops before it, and fails at another Conv.
+    """
+    kernel, strides = node[1].static_shape, node.attrs.get("strides", [1])
+    if not kernel or set(kernel[2:]) != {1} or max(strides) == 1 or any(node.attrs.get("pads", ())):
+        return None
+    x = b.op("MaxPool", node[0], kernel_shape=kernel[2:], strides=strides)
+    return b.op("Conv", x, *node.inputs[1:], **node.attrs_with(strides=None))
 
 
 @_rules.rule("Concat", "GridSample", "NonMaxSuppression", "ScatterElements")

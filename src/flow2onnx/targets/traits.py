@@ -11,6 +11,7 @@ from flow2onnx.builder.shape_values import elements
 from flow2onnx.ir import Model, Node, Value, dims
 from flow2onnx.ir.dtypes import DType
 from flow2onnx.rewrite.patterns import is_stored, varying_axes
+from flow2onnx.targets.portable_forms import USUAL_ACTIVATIONS
 
 OPEN_SHAPES = "open shapes"
 # The trait of a computed input ends in one of these. Fixed shapes would make the first a constant.
@@ -70,8 +71,8 @@ _CHOICES = {
 }
 _DEFAULT_MODES = {"Pad": "constant", "Resize": "nearest", "DepthToSpace": "DCR", "GridSample": "bilinear"}
 _TYPED_BY = {"Where": 1}  # the input whose element type counts as the node's, if it is not the first
-USUAL_ACTIVATIONS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh"), "RNN": ("Tanh",)}
 _TAKING_NO_TENSOR = ("ConstantOfShape", "If", "Loop", "Range")
+_SIZED_BY_PARAMETERS = ("Expand", "Pad", "Range", "Reshape", "Resize", "Slice", "Tile")
 _HIGH_RANK = 6
 _FAR = 2**31 - 1  # a slice bound from here on means "to the end"
 
@@ -245,6 +246,8 @@ def resized_axes(node: Node) -> list[int]:
 @_finds_traits("Slice")
 def _slice(node: Node) -> Iterator[str]:
     steps = node.optional(4)
+    if node.optional(3) is None and node[1].known_shape != (node[0].rank,):
+        yield "no axes"
     if _has_negative(steps):
         yield "negative steps"
     elif steps and steps.is_const and max(steps.ints()) > 1:
@@ -269,12 +272,22 @@ def _loop(node: Node) -> Iterator[str]:
         yield "a condition"
     if len(node.outputs) > len(states):
         yield "stacked outputs"
-    for before, after in zip(body.inputs[2:], body.outputs[1:]):
-        changes = (
-            dims.bounds(new - old) for old, new in zip(before.known_shape or (), after.known_shape or ())
-        )
-        if any(low > 0 or high < 0 for low, high in changes):
-            yield "state that grows"
+    if any(map(_changes_shape, states, body.inputs[2:], body.outputs[1:])):
+        yield "state that changes shape"
+    for inner in body.walk():
+        if inner.output.static_shape is None and inner.op in _SIZED_BY_PARAMETERS:
+            if any(value.graph is body and not is_from_sizes(value) for _, value in parameters(inner)):
+                yield "sizes that vary with the round"
+
+
+def _changes_shape(initial: Value | None, before: Value, after: Value) -> bool:
+    """Whether that is plain to see. Of many a state, it is merely not known that it keeps its shape."""
+    shapes = [(value and value.known_shape) or () for value in (initial, before, after)]
+    for first, old, new in zip(*shapes):
+        low, high = dims.bounds(new - old)
+        if low > 0 or high < 0 or (isinstance(first, int) and first != old):
+            return True
+    return False
 
 
 def has_condition(loop: Node) -> bool:

@@ -7,6 +7,7 @@ from flow2onnx.errors import UnsupportedError
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float
 from flow2onnx.rewrite import ANY_OP, NoMatch, Rewritten, Rules
+from flow2onnx.rewrite.patterns import ranks_known
 from flow2onnx.targets.lowerings.gaps import target_of
 from flow2onnx.targets.onnxruntime.missing_kernels import missing_kernels
 from flow2onnx.targets.traits import element_type
@@ -37,6 +38,19 @@ def on_integers(b: Builder, node: Node) -> Value | None:
     if node.op == "Neg":
         return x * -1
     return b.op("Max", x, 0 if node.op == "Relu" else x * -1)
+
+
+@lowerings.rule("MatMul")
+def integer_product(b: Builder, node: Node) -> Value | None:
+    """MatMul(x, y)  ->  Sum(x * y) along the shared axis, for integers"""
+    x, y = node.operands
+    if x.dtype.kind not in "iu" or not ranks_known(node) or not _lacks_type(b, node):
+        return None
+    if y.rank == 1:
+        return b.reduce("Sum", x * y, [-1])
+    if x.rank == 1:
+        return b.reduce("Sum", b.unsqueeze(x, [1]) * y, [-2])
+    return b.reduce("Sum", b.unsqueeze(x, [-1]) * b.unsqueeze(y, [-3]), [-2])
 
 
 @lowerings.rule(ANY_OP)

@@ -28,9 +28,9 @@ def _keeps_shapes(node: Node) -> bool:
 def _can_scan(b: Builder, node: Node) -> bool:
     _, count, states = _parts(node)
     stacks = len(node.outputs) > len(states)
-    if count is None or not target_of(b).allows("Scan") or (stacks and has_condition(node)):
+    if target_of(b).allows("Loop") or not target_of(b).allows("Scan"):  # what stops a Loop stops a Scan too
         return False
-    return _keeps_shapes(node)
+    return count is not None and not (stacks and has_condition(node)) and _keeps_shapes(node)
 
 
 @unrolling.of("Loop")
@@ -68,18 +68,21 @@ def as_scan(b: Builder, node: Node) -> Rewritten:
     count, (known,) = b.reshape(count, []), elements(count) or [None]
     # A Scan cannot do without a round either. That of a count of 0 is undone like those after the end.
     may_be_idle = known is None or dims.is_anonymous(known) or dims.bounds(known)[0] < 0
-    is_guarded = may_be_idle or has_condition(node)
+    # The guard also reads the round, without which tract would drop the only input that it scans.
+    is_guarded = may_be_idle or has_condition(node) or not body.inputs[0].consumers
     rounds = b.range(b.op("Max", count, 1) if may_be_idle else count)
-    running = [b.reshape(node.optional(1) or b.const(True), []) & (count > 0)] if is_guarded else []
+    running = [b.reshape(node.optional(1) or b.const(True), [])] if is_guarded else []
     with b.inside(Graph(b.graph)) as graph:
         carried = [b.input(value.dtype, value.shape) for value in (*running, *states)]
         before = carried[len(running) :]
-        goes_on, *results = b.inline(body, [b.input(INT64, ()), b.const(True, BOOL), *before])
+        round_ = b.input(INT64, ())
+        goes_on, *results = b.inline(body, [round_, b.const(True, BOOL), *before])
         after, rows = results[: len(states)], results[len(states) :]
         if is_guarded:
+            counts = carried[0] & (round_ < count)
             after = [
-                carried[0] & goes_on,
-                *(b.where(carried[0], new, old) for new, old in zip(after, before)),
+                counts & goes_on,
+                *(b.where(counts, new, old) for new, old in zip(after, before)),
             ]
         for value in (*after, *rows):
             graph.add_output(value)
@@ -93,7 +96,7 @@ def as_scan(b: Builder, node: Node) -> Rewritten:
     return [*outputs[: len(states)], *stacks]
 
 
-@lowerings.of("Loop", blamed=("state that grows", "stacked outputs"))
+@lowerings.of("Loop", blamed=("state that changes shape", "stacked outputs"))
 def preallocate(b: Builder, node: Node) -> Rewritten:
     """Loop(count, a list that gains a row each round)  ->  Loop(a tensor of `count` rows), cut afterwards"""
     body, count, states = _parts(node)

@@ -9,7 +9,7 @@ from flow2onnx.ir.dtypes import INT64
 from flow2onnx.rewrite import NoMatch, Rewritten
 from flow2onnx.targets.lowerings.gaps import Lowerings
 from flow2onnx.targets.lowerings.sizes import flipped
-from flow2onnx.targets.traits import USUAL_ACTIVATIONS
+from flow2onnx.targets.portable_forms import USUAL_ACTIVATIONS
 
 lowerings = Lowerings()
 
@@ -22,17 +22,13 @@ _WITH_BETA = ("Affine", "HardSigmoid", "ScaledTanh")
 _Activation = Callable[[Value], Value]
 
 
-@lowerings.of(*_OPS, blamed="stated activations")
-def default_activations(b: Builder, node: Node) -> list[Value]:
-    """LSTM(activations=[the usual ones])  ->  LSTM()"""
-    return b.ops(node.op, len(node.outputs), *node.inputs, **node.attrs_with(activations=None))
-
-
 @lowerings.of(*_OPS, blamed="no initial state")
 def stated_initial_state(b: Builder, node: Node) -> list[Value] | None:
     """LSTM(x)  ->  LSTM(x, initial_h=zeros, initial_c=zeros)"""
     if node.attrs.get("layout"):
         return None
+    if node.attrs.get("direction") == "bidirectional":  # tract mistakes a slice of zeros for a batch of one
+        return _each_direction(b, node)
     inputs = [*map(node.optional, range(_STATE)), *_initial_states(b, node), node.optional(_PEEPHOLES)]
     return b.ops(node.op, len(node.outputs), *inputs, **node.attrs)
 
@@ -64,6 +60,21 @@ def cell_in_a_loop(b: Builder, node: Node) -> Rewritten:
         axis = 0 if results else 1
         results.append(b.assume(b.concat([b.unsqueeze(part, [axis]) for part in parts], axis), output.shape))
     return results
+
+
+def _each_direction(b: Builder, node: Node) -> list[Value] | None:
+    if "activation_alpha" in node.attrs or "activation_beta" in node.attrs:
+        return None
+    count, layers = len(USUAL_ACTIVATIONS[node.op]), []
+    for index, direction in enumerate(("forward", "reverse")):
+        inputs = [
+            value and (value if i in (0, _LENGTHS) else b.gather(value, [index]))
+            for i, value in enumerate(node.inputs)
+        ]
+        activations = node.attrs.get("activations", ())[index * count :][:count] or None
+        attrs = node.attrs_with(direction=direction, activations=activations)
+        layers.append(b.ops(node.op, len(node.outputs), *inputs, **attrs))
+    return [b.concat(pair, 0 if i else 1) for i, pair in enumerate(zip(*layers))]
 
 
 def _initial_states(b: Builder, node: Node) -> list[Value]:

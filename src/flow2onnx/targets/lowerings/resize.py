@@ -16,12 +16,6 @@ lowerings = Lowerings()
 _TRANSFORMATIONS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
 
 
-@lowerings.of("Resize", blamed="no mode")
-def stated_mode(b: Builder, node: Node) -> Value:
-    """Resize(x)  ->  Resize(x, mode="nearest")"""
-    return b.op("Resize", *node.inputs, **node.attrs_with(mode="nearest"))
-
-
 @lowerings.of("Resize", blamed="a change of batch or channels")
 def channels_first(b: Builder, node: Node) -> Value | None:
     """Resize(image with its channels last)  ->  Transpose(Resize(Transpose(image)))"""

@@ -46,6 +46,14 @@ def _source_of_pad(b: Builder, places: Value, size: Value, mode: str) -> Value:
     return b.op("Min", phase, period - phase)
 
 
+@lowerings.of("Slice", blamed="no axes")
+def stated_axes(b: Builder, node: Node) -> Value | None:
+    """Slice(x, starts, ends)  ->  Slice(x, starts, ends, the first axes)"""
+    if (axes := slice_axes(node)) is None:
+        return None
+    return b.op("Slice", node[0], node[1], node[2], list(axes), node.optional(4))
+
+
 @lowerings.of("Slice")
 def slice_by_gather(b: Builder, node: Node) -> Rewritten:
     """Slice(x)  ->  Gather(x, first + step * Range(count))"""
