@@ -1,0 +1,79 @@
+"""What makes int8 more exact at no cost: factors per channel, and weights whose errors cancel."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from flow2onnx.precision import equalization
+from flow2onnx.precision.int8 import Int8
+from flow2onnx.precision.int8_parameters import Surroundings, parameters
+from flow2onnx.precision.weight_rounding import InputStatistics
+from flow2onnx.precision.weights import quantize
+from flow2onnx.targets import ONNXRUNTIME
+from graphs import built, checked_session, finished, op_counts, weights
+from lowered_models import decibels, noise, save
+
+GAINS = np.geomspace(0.02, 1, 8, dtype=np.float32)
+SHAPE = ["n", 8, 8, 8]
+
+
+def unequal_channels(b, x, between=lambda b, x: x):
+    """The first two layers make some channels narrow, and the last brings them back to size."""
+    kernels = [weights(8, 8, 1, 1, seed=seed) * GAINS.reshape(8, 1, 1, 1) / 2 for seed in (0, 1)]
+    x = b.op("Clip", b.op("Conv", x, kernels[0]), 0.0, 6.0) + b.op("Conv", x, kernels[1], GAINS)
+    x = between(b, b.op("MaxPool", x, kernel_shape=[2, 2]))
+    return b.op("Conv", x, weights(8, 1, 3, 3) / GAINS.reshape(8, 1, 1, 1), group=8)
+
+
+def lowered(build, chosen=slice(None)):
+    """The ratio of signal to error with some of the layers in int8, and the ops."""
+    save(build, SHAPE)
+    scheme = Int8(built(build, SHAPE), ONNXRUNTIME, [{"x0": noise(32, 8, 8, 8)}])
+    encoded = finished(scheme.variant(scheme.layers[chosen]))
+    Path("out.onnx").write_bytes(encoded)
+    return decibels(noise(8, 8, 8, 8, seed=2)), op_counts(encoded)
+
+
+def test_factors_give_narrow_channels_their_steps_and_add_no_node(monkeypatch):
+    equalized, ops = lowered(unequal_channels)
+    monkeypatch.setattr(equalization, "_LARGEST_FACTOR", 1)
+    plain, plain_ops = lowered(unequal_channels)
+    assert equalized > plain + 8 and ops == plain_ops and "Mul" not in ops
+
+
+@pytest.mark.parametrize("chosen", [slice(1), slice(1, 3), slice(2, 3), slice(3, 4)])
+def test_a_kept_layer_sees_its_tensors_without_factors(chosen):
+    assert lowered(unequal_channels, chosen)[0] > 26
+
+
+def test_a_tensor_that_another_op_reads_gets_no_factors():
+    snr, ops = lowered(lambda b, x: unequal_channels(b, x, lambda b, x: b.op("Softsign", x)))
+    assert snr > 12 and "Mul" not in ops
+
+
+@pytest.mark.parametrize(
+    ("kernel", "attrs"),
+    [
+        ((8, 3, 5, 5), {"pads": [2, 2, 2, 2]}),
+        ((8, 24, 3, 3), {"auto_pad": "SAME_UPPER", "strides": [2, 2]}),
+        ((8, 6, 3, 2), {"group": 2, "dilations": [2, 1]}),
+        ((8, 16, 5), {}),
+    ],
+)
+def test_rounding_errors_cancel_on_inputs_that_are_alike(kernel, attrs):
+    shape = [16, kernel[1] * attrs.get("group", 1), *[12] * len(kernel[2:])]
+    samples, unseen = (noise(16, *[1] * len(shape[1:]), seed=s) + noise(*shape, seed=s) / 10 for s in (1, 2))
+
+    def convolved(*constants):
+        model = finished(built(lambda b, x: b.op("Conv", x, *constants, **attrs), shape))
+        return checked_session(model).run(None, {"x0": unseen})[0]
+
+    exact = weights(*kernel)
+    (product,) = built(lambda b, x: b.op("Conv", x, exact, **attrs), shape).model.graph.nodes
+    statistics = InputStatistics(product)
+    statistics.add(samples)
+    ours, bias = parameters(product, Surroundings(np.float32(0.01), statistics, None, None))
+    nearest = quantize(exact, 0)
+    error = np.linalg.norm(convolved(ours.steps * ours.broadcast_scale, bias) - convolved(exact))
+    assert error < np.linalg.norm(convolved(nearest.steps * nearest.broadcast_scale) - convolved(exact)) / 2
