@@ -14,8 +14,10 @@ import flow2onnx
 from commands import compute, interface, read_report, run, save_graph, scratch  # noqa: F401
 from flow2onnx import tf_op
 from flow2onnx.cli.progress_bar import progress_bar
+from flow2onnx.optimizer import Pass
 from flow2onnx.precision.evidence import Layer
 from flow2onnx.precision.plot import _draw
+from flow2onnx.rewrite import Rules
 from graphs import weights
 from lowered_models import lower, mlp, noise, save
 
@@ -102,3 +104,12 @@ def test_a_terminal_shows_a_bar_only_for_a_stage_that_knows_its_share(monkeypatc
             show_stage("calibrating", share)
         assert "calibrating" in sys.stdout.getvalue()
         assert ("━" in sys.stdout.getvalue() or "---" in sys.stdout.getvalue()) == (share is not None)
+
+
+def test_a_mismatch_of_the_optimizer_is_plotted(monkeypatch):
+    wrong = Rules()
+    wrong.rule("Relu")(lambda b, node: b.op("Abs", node[0]))
+    monkeypatch.setattr("flow2onnx.jobs.passes_for", lambda *_: [Pass("wrong", wrong)])
+    save(mlp, ["n", 32])
+    ended = lower(None, "--plot", "error.svg")
+    assert ended.code == 3 and {"a (Gemm)", "where the mismatch begins"} <= set(texts("error.svg"))

@@ -24,6 +24,8 @@ def lower(b: Builder, target: Target) -> None:
     rules(b)
     if target.preparations or target.warnings or target.model_limits:
         _fit(b, target)
+    for edit in target.last_edits:
+        edit(b)
     for node in b.model.graph.walk():
         if not node.domain:
             respell(b, node)

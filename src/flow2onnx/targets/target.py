@@ -49,6 +49,7 @@ class Target:
     warnings: tuple[Limit, ...] = ()  # limits that nobody measured, which only make a note
     preparations: tuple[Callable[[Builder], object], ...] = ()  # passes that run once, before the rules
     rules: Rules = field(default_factory=Rules)  # its own; the shared lowerings come on top
+    last_edits: tuple[Callable[[Builder], object], ...] = ()  # those that any rule would undo
     max_rank: int | None = None
     symmetric_int8: bool = False  # whether it quantizes only to int8 with a zero point of 0
     runners: tuple[str, ...] = ()  # the modules that run a file in it
@@ -83,6 +84,7 @@ class Target:
             warnings=self.warnings + other.warnings,
             preparations=self.preparations + other.preparations,
             rules=Rules(self.rules, other.rules),
+            last_edits=self.last_edits + other.last_edits,
             max_rank=min(filter(None, [self.max_rank, other.max_rank]), default=None),
             symmetric_int8=self.symmetric_int8 or other.symmetric_int8,
             runners=self.runners + other.runners,

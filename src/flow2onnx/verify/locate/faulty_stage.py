@@ -114,14 +114,16 @@ class Search:
 
     def _blame_pass(self, recipe: Recipe, count: int) -> Cause:
         name = recipe.passes[count - 1].name
-        origin = self._first_change(self._after(recipe, count - 1), self._after(recipe, count)) or Origin()
+        origin, layers = self._first_change(self._after(recipe, count - 1), self._after(recipe, count))
         where = f", first at the {origin.op} op {origin.name!r}" if origin.name else ""
         description = (
             f"the optimizer pass {name!r} makes a right graph wrong{where}; --no-optimize converts without it"
         )
-        return Cause("pass", description, name, origin.name, origin.op)
+        return Cause("pass", description, name, origin.name, origin.op, layers)
 
-    def _first_change(self, before: Builder, after: Builder) -> Origin | None:
+    def _first_change(
+        self, before: Builder, after: Builder
+    ) -> tuple[Origin, tuple[tuple[str, str, float], ...]]:
         """A pass may lay a tensor out anew, so one counts as kept if any earlier one has its values."""
         feed, limit = laid_out(self.failure.sample.feed, self.boundary), self.reference.tolerance.relative
         earlier = defaultdict(list)
@@ -132,18 +134,19 @@ class Search:
         edges = {value: (value.node.origin, dependencies(value.node)) for value in values if value.node}
         arrays, failing = compute(after, values, feed, self.child)
 
-        def is_new(value: Value) -> bool:
-            if value not in arrays:
-                return True
-            mark = _fingerprint(arrays[value])
-            return not any(relative_error(mark, other) <= limit for other in earlier[arrays[value].size])
+        def change(array: Array) -> float:
+            mark = _fingerprint(array)
+            return min([1.0, *(relative_error(mark, other) for other in earlier[array.size])])
+
+        errors = {value: change(arrays[value]) for value in values if value in arrays}
 
         pending, changed = [results[name] for name in self.failure.outputs if name in results], set()
         while pending:
-            if (value := pending.pop()) in edges and value not in changed and is_new(value):
+            if (value := pending.pop()) in edges and value not in changed and errors.get(value, 1.0) > limit:
                 changed.add(value)
                 pending += edges[value][1]
-        return next((edges[value][0] for value in values if value in changed and value in arrays), failing)
+        first = next((edges[value][0] for value in errors if value in changed), failing)
+        return first or Origin(), tuple((*edges[value][0], error) for value, error in errors.items())
 
 
 def _tensors(b: Builder) -> list[Value]:
