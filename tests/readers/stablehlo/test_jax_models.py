@@ -75,7 +75,7 @@ def test_a_file_of_jax_export_is_verified_in_jax():
     )
     ended = run(model, "--output", "out.onnx", "--require-verified")
     assert ended.code == 0 and "JAX" in ended.out, ended
-    assert interface() == ({"x": ["rows", 3], "input_1": [3, 3], "more_y": ["rows", 3]}, {"sum": ["rows", 3]})
+    assert interface() == ({"x": ["rows", 3], "unused": [3, 3], "more_y": ["rows", 3]}, {"sum": ["rows", 3]})
     assert "stablehlo.add" in run(model, command=INSPECT).out
 
 

@@ -110,7 +110,7 @@ def _saturated(b: Builder, x: Value, dtype: DType) -> Value:
 @tf_op("stablehlo.reduce_precision", "XlaReducePrecision")
 def reduce_precision(b: Builder, x: Value, *, exponent_bits: int, mantissa_bits: int) -> Value:
     """Runtimes drop a pair of Casts to a narrow type and back, so this rounds by arithmetic."""
-    own = ml_dtypes.finfo(x.dtype)
+    own = ml_dtypes.finfo(x.dtype)  # type: ignore[no-untyped-call]
     result = wide = b.cast(x, FLOAT64)
     if mantissa_bits < own.nmant:
         size, two = b.op("Abs", wide), np.float64(2)

@@ -91,7 +91,8 @@ def reduce_complex(
     if combiner_of(body) != "add":
         raise UnsupportedError("of complex numbers, only a sum is supported; reduce their parts")
     pairs = zip(z.tensors(), initial.tensors())
-    return Complex(*(from_initial(b, "add", reduced(b, "add", x, dimensions), start) for x, start in pairs))
+    real, imag = (from_initial(b, "add", reduced(b, "add", x, dimensions), start) for x, start in pairs)
+    return Complex(real, imag)
 
 
 def _extreme_and_position(direction: str) -> "list[Formula]":

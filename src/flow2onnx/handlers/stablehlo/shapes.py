@@ -138,8 +138,8 @@ def padded(
         if known(gap) != 0:
             # Each element gets its gap behind it, and the last gap comes off again.
             length, zeros = b.dim(x, axis) * (gap + 1), [0] * (x.rank + 1)
-            after: list[int | Value] = [*zeros[: axis + 1], gap, *zeros[axis + 2 :]]
-            spaced = b.pad(b.unsqueeze(x, [axis + 1]), zeros, after, fill)
+            behind: list[int | Value] = [*zeros[: axis + 1], gap, *zeros[axis + 2 :]]
+            spaced = b.pad(b.unsqueeze(x, [axis + 1]), zeros, behind, fill)
             x = b.reshape(spaced, [length], offset=axis, count=2)
             high[axis] -= b.op("Min", gap, length)
     if x.rank:

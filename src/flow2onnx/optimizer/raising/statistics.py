@@ -92,7 +92,8 @@ def _common_axis(x: Value, *reduced: Value) -> int | None:
     """The one axis that all these reduce, if their results line up with `x`."""
     nodes = [value.node for value in reduced if value.node]
     axes = {node.attrs.get("axes") for node in nodes}
-    if len(axes) > 1 or len(only := axes.pop() or ()) != 1 or x.known_shape is None or not is_float(x.dtype):
+    only: list[int] = list(axes.pop() or ())
+    if axes or len(only) != 1 or x.known_shape is None or not is_float(x.dtype):
         return None
     return only[0] if only[0] == 0 or all(node.attrs["keepdims"] for node in nodes) else None
 

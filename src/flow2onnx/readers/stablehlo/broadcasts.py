@@ -48,11 +48,11 @@ def broadcast_implicitly(program: Program) -> None:
 def _of_broadcast(program: Program, op: Op, known: dict[Tensor, _Broadcast]) -> _Broadcast:
     x, shape, places = op.inputs[0], op.output.shape, op.attrs["broadcast_dimensions"]
     inner = known.get(x, _Broadcast(x, frozenset()))
-    is_unsure = lambda dim: dim is None and not program.is_from_jax
+    may_expand = (1,) if program.is_from_jax else (1, None)
     whole = {
         place
         for axis, (dim, place) in enumerate(zip(x.shape, places))
-        if axis not in inner.axes and dim != 1 and not is_unsure(dim)
+        if axis not in inner.axes and dim not in may_expand
     }
     axes = frozenset(axis for axis, dim in enumerate(shape) if dim != 1 and axis not in whole)
     source = _aligned(program, op, inner.source, places[len(places) - len(inner.source.shape) :])

@@ -55,7 +55,12 @@ def opened(code: bytes) -> Iterator[Any]:
     is_portable = code.startswith(_MAGIC) and b"StableHLO_v" in code[:32]
     with _context(is_portable) as context, ir.Location.unknown():
         reasons: list[str] = []
-        with context.attach_diagnostic_handler(lambda note: reasons.append(note.message) or True):
+
+        def keep(diagnostic: Any) -> bool:
+            reasons.append(diagnostic.message)
+            return True  # so that MLIR does not print it
+
+        with context.attach_diagnostic_handler(keep):
             try:
                 parse = stablehlo.deserialize_portable_artifact if is_portable else None
                 module = parse(context, code) if parse else ir.Module.parse(code)
@@ -126,7 +131,7 @@ def decode_constant(op: Any, of: TensorType) -> np.ndarray:
     if text.startswith('"0x'):
         elements = np.frombuffer(bytes.fromhex(text[3:-1]), of.dtype)
     else:
-        part = ml_dtypes.finfo(of.dtype).dtype
+        part = np.zeros((), of.dtype).real.dtype
         numbers = [_printed_float(word, part) for word in re.findall(r"[-+.\w]+", text)]
         elements = np.array(numbers, part).view(of.dtype)
     return elements.reshape(() if elements.size == 1 else of.shape)  # type: ignore[arg-type]

@@ -20,7 +20,7 @@ def empty_results_as_constants(program: Program) -> None:
     for op in program.ops:
         if len(op.outputs) == 1 and 0 in (shape := op.output.shape) and None not in shape:
             op.kind, op.inputs = CONSTANT, []
-            op.attrs = {"value": np.zeros(shape, op.output.dtype)}  # type: ignore[arg-type]
+            op.attrs = {"value": np.zeros(shape, op.output.dtype)}
 
 
 def _mark_positions(op: Op) -> None:

@@ -128,6 +128,10 @@ def _argument_names(exported: Any) -> list[str]:
     )
 
 
+def _static_dims(aval: Any) -> tuple[int | None, ...]:
+    return tuple(dim if isinstance(dim, int) else None for dim in aval.shape)
+
+
 def exported_model(
     exported: Any, input_names: list[str], output_names: list[str], path: Path | None, **options: object
 ) -> SourceModel:
@@ -139,9 +143,8 @@ def exported_model(
         )
     if not output_names:
         raise ModelError("the function returns no array: let it return what the ONNX model should give")
-    static = lambda aval: tuple(dim if isinstance(dim, int) else None for dim in aval.shape)
     inputs = [
-        SourceInput(name, Ref(f"argument_{place}"), aval.dtype, static(aval))
+        SourceInput(name, Ref(f"argument_{place}"), aval.dtype, _static_dims(aval))
         for place, (name, aval) in enumerate(zip(input_names, exported.in_avals))
     ]
     attrs = {
@@ -149,7 +152,7 @@ def exported_model(
         "version": exported.calling_convention_version,
         "platforms": [platform.upper() for platform in exported.platforms],
         "Tout": [aval.dtype for aval in exported.out_avals],
-        "Sout": [static(aval) for aval in exported.out_avals],
+        "Sout": [_static_dims(aval) for aval in exported.out_avals],
     }
     call = SourceNode(
         "module", CALL_MODULE, [inputs[place].ref for place in exported.module_kept_var_idx], attrs

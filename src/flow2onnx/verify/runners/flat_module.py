@@ -64,7 +64,7 @@ class FlatMain:
                 (op.attributes[key].value for key in ("callee", "decomposition") if key in op.attributes),
                 None,
             )
-            name = prefix + op_name(callee if op.name == "func.call" else op.name, position)
+            name = prefix + op_name(str(callee) if op.name == "func.call" else op.name, position)
             if callee:
                 results = self._inline(
                     self.functions[callee].regions[0].blocks[0], inputs, path, f"{name}/", {}
