@@ -63,6 +63,14 @@ def gru(x):
     return lax.scan(step, jnp.zeros((x.shape[1], 3)), x)[1]
 
 
+def large_bilinear(x):
+    return jax.image.resize(x, (1, 260, 4, 1), "linear")
+
+
+def attention(x, **options):
+    return nn.dot_product_attention(x, jnp.sin(x), jnp.cos(x), **options)
+
+
 def conv_and_batch_norm(x):
     y = lax.conv_general_dilated(
         x, noise(3, 3, 8, 8), (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
@@ -94,6 +102,8 @@ JAX_ROWS = [
     JaxRow("softmax_of_odd_values", lambda x: (nn.softmax(x), nn.log_softmax(x, 0)), ODD),
     JaxRow("not_softmax", lambda x: (softmax_over(1, 2)(x), softmax_over((1, 2), (1, 2))(x)), X, Softmax=0),
     JaxRow("mean", lambda x: x.mean((0, 1)), X, shapes=ANY, ReduceMean=1, Div=0),
+    JaxRow("mean_of_nothing", lambda x: (x[1:].mean(0), x[1:].var(0)), X[:1], shapes=ANY),
+    JaxRow("variance", lambda x: x.var((0, 1), keepdims=True), X, shapes=ANY, ReduceMean=2, Where=0),
     JaxRow("not_a_mean", lambda x: x.sum(0) / x.shape[1], X, shapes=ANY, ReduceMean=0),
     JaxRow("layer_norm", layer_norm, X, shapes=ANY, LayerNormalization=1, Add=0),
     JaxRow("statistics_with_another_use", lambda x: (layer_norm(x), x.mean(-1)), X, ReduceMean=2),
@@ -136,6 +146,17 @@ JAX_ROWS = [
         lambda x: (resized(9, 3, "nearest")(x), resized(12, 12, "cubic")(x)),
         IMAGES,
         Resize=0,
+    ),
+    JaxRow("large_bilinear", large_bilinear, noise(1, 130, 2, 1), Resize=1, MatMul=0, Abs=0),
+    JaxRow(
+        "attention", attention, IMAGES, shapes="n, t, _, _", Softmax=1, Transpose=3, Squeeze=0, Unsqueeze=0
+    ),
+    JaxRow("causal_attention", lambda x: attention(x, is_causal=True), IMAGES, Softmax=1, Squeeze=0),
+    JaxRow(
+        "grouped_heads", lambda x: nn.dot_product_attention(x, x[:, :, :2], -x[:, :, 2:4]), IMAGES, Softmax=1
+    ),
+    JaxRow(
+        "maximum_of_other_rows", lambda x: x.transpose(1, 0, 2) - x.max(2)[..., None], IMAGES[0], Transpose=1
     ),
     JaxRow("lstm", lambda x: (lstm(x), lstm(x * 2, reverse=True)), X, shapes=ANY, LSTM=2, Loop=0),
     JaxRow("gru", gru, X, shapes=ANY, GRU=1, Loop=0),

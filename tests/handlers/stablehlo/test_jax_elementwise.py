@@ -60,8 +60,31 @@ def complex_formulas(x, y):
     return [part for z in results for part in (z.real, z.imag)], abs(z), z == w, z != z
 
 
+def broadcasting(name, function, x, y):
+    kind = {"f": "f32", "i": "i32"}[x.dtype.kind]
+    direction = ", comparison_direction = #chlo<comparison_direction LT>" * (name == "compare")
+    result = "2x5xi1" if direction else f"2x5x{kind}"
+    line = f"""%r0 = "chlo.broadcast_{name}"(%a, %b) {{broadcast_dimensions = array<i64: 1>{direction}}}
+        : (tensor<2x5x{kind}>, tensor<5x{kind}>) -> tensor<{result}>"""
+    text = main([f"2x5x{kind}", f"5x{kind}"], line, [result])
+    return TextRow(f"broadcast_{name}", text, x, y, like=lambda x, y: function(x, jnp.stack([y, y])))
+
+
+ON_FLOATS = {"add": lax.add, "atan2": lax.atan2, "compare": lax.lt, "divide": lax.div, "power": lax.pow}
+ON_INTEGERS = {"and": lax.bitwise_and, "remainder": lax.rem, "shift_left": lax.shift_left}
 CIRCULAR = "acos acosh asin asinh atanh cosh erf sinh tan".split()
 JAX_ROWS = [
+    *(broadcasting(name, function, X[:2], Y[0]) for name, function in ON_FLOATS.items()),
+    *(
+        broadcasting(name, function, WHOLE.reshape(2, 5), COUNTS[:5])
+        for name, function in ON_INTEGERS.items()
+    ),
+    TextRow(
+        "constant_like",
+        chlo("constant_like").replace("(%a)", "(%a) {value = 2.5 : f32}"),
+        X,
+        like=lambda x: jnp.full_like(x, 2.5),
+    ),
     JaxRow(
         "arithmetic", each(lax.add, lax.sub, lax.mul, lax.div, lax.max, lax.min, lax.rem), X, Y, shapes="n, _"
     ),
@@ -132,7 +155,7 @@ JAX_ROWS = [
     JaxRow("complex_constants", lambda x: (x * np.complex64([1 + 2j, -3j, 0.1])).imag, noise(3)),
     JaxRow(
         "bfloat16_constants",
-        lambda x: x * jnp.arange(128, dtype=jnp.bfloat16).astype(x.dtype),
+        lambda x: [x[:n] * jnp.asarray(noise(n).astype(jnp.bfloat16)).astype(x.dtype) for n in (3, 128)],
         noise(128),
         min_opset=13,
     ),

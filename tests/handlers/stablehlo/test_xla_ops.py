@@ -78,7 +78,13 @@ def hints(x):
     return xla.optimization_barrier(gen_xla_ops.xla_sharding(x)), xla.reduce_precision(x, 5, 10)
 
 
+def control_flow(x):
+    total = tf.reduce_sum(abs(x))
+    return xla.while_loop([total], body(lambda p: p < 100, 1), body(lambda p: p * 2, 1))
+
+
 ROWS = [
+    compiled("control_flow", control_flow, X),
     compiled("products", products, noise(2, 5, 4)),
     compiled("reductions", reductions, X),
     compiled("indexing", indexing, X, AT),

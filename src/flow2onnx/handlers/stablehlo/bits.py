@@ -2,7 +2,6 @@
 
 import functools
 
-import ml_dtypes
 import numpy as np
 
 from flow2onnx.builder import Builder
@@ -12,6 +11,7 @@ from flow2onnx.handlers.tensorflow.math import complex_ops
 from flow2onnx.handlers.tensorflow.math.bits import (
     bitcast,
     bitwise,
+    float_layout,
     invert,
     left_shift,
     population_count,
@@ -110,16 +110,17 @@ def _saturated(b: Builder, x: Value, dtype: DType) -> Value:
 @tf_op("stablehlo.reduce_precision", "XlaReducePrecision")
 def reduce_precision(b: Builder, x: Value, *, exponent_bits: int, mantissa_bits: int) -> Value:
     """Runtimes drop a pair of Casts to a narrow type and back, so this rounds by arithmetic."""
-    own = ml_dtypes.finfo(x.dtype)  # type: ignore[no-untyped-call]
+    fraction, own_bias = float_layout(x.dtype)
     result = wide = b.cast(x, FLOAT64)
-    if mantissa_bits < own.nmant:
+    if mantissa_bits < fraction:
         size, two = b.op("Abs", wide), np.float64(2)
-        guess = b.op("Clip", b.op("Round", b.op("Log", size) / np.log(2)), own.minexp, own.maxexp - 1)
-        exponent = b.op("Max", guess - b.cast(size < b.op("Pow", two, guess), FLOAT64), own.minexp)
+        guess = b.op("Clip", b.op("Round", b.op("Log", size) / np.log(2)), 1 - own_bias, own_bias)
+        exponent = b.op("Max", guess - b.cast(size < b.op("Pow", two, guess), FLOAT64), 1 - own_bias)
         step = b.op("Pow", two, exponent - mantissa_bits)
         result = b.op("Round", wide / step) * step
-    if exponent_bits < own.nexp:  # there are no subnormal numbers then
-        size, bias = b.op("Abs", result), 2 ** (exponent_bits - 1) - 1
+    bias = 2 ** (exponent_bits - 1) - 1
+    if bias < own_bias:  # there are no subnormal numbers then
+        size = b.op("Abs", result)
         beyond = (size >= 2.0 ** (bias + 1), result * np.inf), (size < 2.0 ** (1 - bias), result * 0)
         result = cases(b, *beyond, otherwise=result)
     return b.cast(result, x.dtype)

@@ -1,11 +1,12 @@
 """Products, batch norms, Fourier transforms and linear systems."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from flow2onnx.builder import Builder
+from flow2onnx.builder.fixed_values import fixed_array
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.handlers.stablehlo.common import in_order
 from flow2onnx.handlers.tensorflow.math import complex_ops
@@ -16,9 +17,11 @@ from flow2onnx.handlers.tensorflow.math.linalg import solvers
 from flow2onnx.handlers.tensorflow.math.linalg.grid import column_numbers, diagonal, row_numbers
 from flow2onnx.handlers.tensorflow.math.products import transposed
 from flow2onnx.ir import Value
-from flow2onnx.ir.dtypes import BOOL, FLOAT32, INT32, INT64, Array, DType
+from flow2onnx.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from flow2onnx.translate.registry import registered_ops, tf_op
 from flow2onnx.translate.values import Item
+
+_ROUNDING = 5e-5  # of the weights of a resize, whose places JAX computes in float32
 
 
 @tf_op("stablehlo.dot_general", on=Complex)
@@ -48,39 +51,41 @@ def dot_general(
         return complex_ops.einsum(b, [x, y], equation=equation)
     if isinstance(x, Complex) or isinstance(y, Complex):
         raise UnsupportedError("only one of its operands is complex; convert the other too")
-    for image, labels, matrix, (inner, outer) in _with_matrices(x, left, y, right):
-        if image.dtype == T and (inner not in output and outer in output):
-            if resized := upsampled(b, image, labels.index(inner), matrix):
-                return in_order(b, resized, [outer if label == inner else label for label in labels], output)
-    dtype = INT32 if T == BOOL else T
-    return b.cast(einsum(b, [b.cast(x, dtype), b.cast(y, dtype)], equation=equation), T)
-
-
-def _with_matrices(
-    x: Value, left: list[str], y: Value, right: list[str]
-) -> Iterator[tuple[Value, list[str], Array, list[str]]]:
-    """Each way to see the operands as an image and a constant matrix, whose rows go with one of its axes."""
     for image, labels, matrix, pair in ((x, left, y, right), (y, right, x, left)):
-        if (
-            image.rank == 4
-            and matrix.is_const
-            and matrix.rank == 2
-            and pair[0] in labels
-            and pair[1] not in labels
-        ):
-            yield image, labels, matrix.array(), pair
+        if len(pair) == 2 and pair[0] not in output and pair[1] not in labels and image.dtype == T:
+            if resized := upsampled(b, image, labels.index(pair[0]), matrix):
+                return in_order(
+                    b, resized, [pair[1] if label == pair[0] else label for label in labels], output
+                )
+    # An axis of size 1 that takes no part would give MatMul a fifth axis, which some targets refuse.
+    idle = [
+        label
+        for value, labels in ((x, left), (y, right))
+        for label, dim in zip(labels, value.shape)
+        if dim == 1 and len(output) > 4 and (label in left) != (label in right)
+    ]
+    dtype = INT32 if T == BOOL else T
+    operands = [
+        b.cast(b.squeeze(value, [labels.index(label) for label in idle if label in labels]), dtype)
+        for value, labels in ((x, left), (y, right))
+    ]
+    result = einsum(b, operands, equation="".join(letter for letter in equation if letter not in idle))
+    return b.cast(b.unsqueeze(result, [output.index(label) for label in idle]), T)
 
 
-def upsampled(b: Builder, image: Value, axis: int, matrix: Array) -> Value | None:
+def upsampled(b: Builder, image: Value, axis: int, matrix: Value) -> Value | None:
     """jax.image.resize multiplies by a matrix of weights. Those of linear upsampling are a Resize."""
-    size, length = matrix.shape
-    if axis == 0 or size < 2 or length % size or length == size or image.dtype != FLOAT32:
+    size, length = matrix.static_shape or (0, 0)
+    if image.rank != 4 or axis == 0 or not 1 < size < length or length % size or image.dtype != FLOAT32:
+        return None
+    if (weights := fixed_array(matrix)) is None or not b.supports("Resize", FLOAT32):
         return None
     factor = length // size
     places = np.clip((np.arange(length) + 0.5) / factor - 0.5, 0, size - 1)
-    weights = np.maximum(1 - np.abs(places - np.arange(size)[:, None]), 0)
-    if not np.allclose(matrix, weights, 0, 1e-6) or not b.supports("Resize", FLOAT32):
-        return None
+    # Most matrices differ in the first row already.
+    for rows in (np.arange(1), np.arange(size)):
+        if not np.allclose(weights[rows], np.maximum(1 - np.abs(places - rows[:, None]), 0), 0, _ROUNDING):
+            return None
     scales = np.array([factor if each == axis else 1 for each in range(4)], FLOAT32)
     return b.op("Resize", image, None, scales, mode="linear")
 

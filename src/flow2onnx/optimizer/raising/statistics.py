@@ -1,9 +1,15 @@
 """Means, softmax and the statistics of normalizations. StableHLO's reductions always drop their axes."""
 
+import functools
+import math
+import operator
+
+import numpy as np
+
 from flow2onnx.builder import Builder, op_kinds
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.ir import Node, Value
-from flow2onnx.ir.dims import Shape, product
+from flow2onnx.ir.dims import Dim, Shape, product
 from flow2onnx.ir.dtypes import is_float
 from flow2onnx.optimizer.raising.templates import match
 from flow2onnx.rewrite import NoMatch, Rewritten, Rules
@@ -14,19 +20,53 @@ raise_statistics = Rules()
 _DEEPEST = 6  # how many elementwise ops may lie between a reduction and the return of its axes
 
 
+def _counts_elements(count: Value, reduction: Node) -> bool:
+    """Whether `count` is the number of elements that a reduction of JAX's takes in, as a float."""
+    cast, axes = count.made_by("Cast"), reduction.attrs.get("axes")
+    if (
+        not cast
+        or axes is None
+        or not ranks_known(reduction)
+        or not reduction.origin.op.startswith("stablehlo.")
+    ):
+        return False
+    size = product(reduction[0].shape[axis] for axis in axes)
+    return is_float(count.dtype) and count.known_shape == () and elements(cast[0]) == [size]
+
+
+def _is_positive_in_jax(size: Dim) -> bool:
+    """JAX asserts that each of its symbolic dims is at least 1."""
+    if isinstance(size, int):
+        return size > 0
+    is_given = all(atom.kind == "symbol" and not atom.anonymous for atoms in size.terms for atom in atoms)
+    return is_given and min(size.terms.values()) > 0
+
+
 @raise_statistics.rule("Div")
 def _mean_of_any_size(b: Builder, node: Node) -> Value | None:
-    """ReduceSum(x) / Cast(the number of elements)  ->  ReduceMean(x)
+    """ReduceSum(x) / Cast(the number of elements)  ->  ReduceMean(x), or NaN if there may be none"""
+    total = sole(node[0], "ReduceSum")
+    if not total or not _counts_elements(node[1], total):
+        return None
+    mean, axes = b.op("ReduceMean", total[0], **total.attrs), total.attrs["axes"]
+    if all(_is_positive_in_jax(total[0].shape[axis]) for axis in axes):
+        return mean
+    return b.where(b.op("Equal", functools.reduce(operator.mul, b.dims(total[0], axes)), 0), math.nan, mean)
 
-    ONNX leaves the mean of no elements open, so this is only for JAX, whose symbolic dims are at least 1.
-    """
-    total, count = sole(node[0], "ReduceSum"), node[1].made_by("Cast")
-    if not total or not count or "axes" not in total.attrs or not ranks_known(total, node):
+
+@raise_statistics.rule("Where")
+def _variance_of_any_size(b: Builder, node: Node) -> Value | None:
+    """Where(count > 0, mean, NaN)  ->  mean, which `_mean_of_any_size` has made NaN where it must be"""
+    found = match(node.output, ("Where", ("Greater", "count", 0), "mean", "otherwise"))
+    if not found or not _is_nan(found["otherwise"]):
         return None
-    size = product(total[0].shape[axis] for axis in total.attrs["axes"])
-    if not is_float(node.output.dtype) or node[1].shape != () or elements(count[0]) != [size]:
-        return None
-    return b.op("ReduceMean", total[0], **total.attrs) if total.origin.op == "stablehlo.reduce" else None
+    guard = found["mean"].made_by("Where")
+    mean = (guard[2] if guard and _is_nan(guard[1]) else found["mean"]).made_by("ReduceMean")
+    return found["mean"] if mean and _counts_elements(found["count"], mean) else None
+
+
+def _is_nan(value: Value) -> bool:
+    return value.is_const and value.shape == () and bool(np.isnan(value.array()))
 
 
 def _kept_shape(reduction: Node) -> Shape:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import chlo, sdy, stablehlo
@@ -17,17 +16,19 @@ from flow2onnx.readers.stablehlo.program import TensorType
 ValueType: TypeAlias = "TensorType | list[ValueType]"
 
 _MAGIC = b"ML\xefR"
-_DTYPES: dict[str, Any] = {
+_DTYPES = {
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "i1": "bool",
     "index": "int64",
-    "bf16": ml_dtypes.bfloat16,
+    "bf16": "bfloat16",
     "complex<f32>": "complex64",
     "complex<f64>": "complex128",
 }
 _ENUMS = (
+    chlo.ComparisonDirectionAttr,
+    chlo.ComparisonTypeAttr,
     stablehlo.ComparisonDirectionAttr,
     stablehlo.ComparisonTypeAttr,
     stablehlo.FftTypeAttr,
@@ -114,6 +115,8 @@ def decode_type(given: Any) -> ValueType:
         raise UnsupportedError(
             f"its StableHLO module has a value of the type {given}; export it with plain floats and integers"
         )
+    if str(given.element_type) == "bf16":
+        import ml_dtypes  # noqa: F401 (it teaches NumPy the type, and takes a second to load)
     shape = tuple(None if dim < 0 else dim for dim in given.shape)
     return TensorType(np.dtype(_DTYPES[str(given.element_type)]), shape)
 

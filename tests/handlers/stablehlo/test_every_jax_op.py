@@ -1,0 +1,49 @@
+"""Each op of StableHLO that has a handler has a row against JAX, and stands in the docs."""
+
+import runpy
+import sys
+from pathlib import Path
+
+from commands import python
+from flow2onnx.readers.stablehlo import with_stablehlo
+from flow2onnx.translate.registry import handler_for
+from generate_jax_op_table import PAGE, converted_ops, page_with_table
+
+# Other names of handlers that have tests: for float64, for other kinds of placement, and in CHLO.
+ALIASES = {
+    *(f"custom_call.lapack_d{name}_ffi" for name in ("getrf", "potrf", "trsm")),
+    *(f"custom_call.{name}" for name in ("LayoutConstraint", "MoveToDevice", "MoveToHost", "Sharding")),
+    "custom_call.annotate_device_placement",
+    "custom_call.xla.sdy.FuncResultSharding",
+    "chlo.conj",
+}
+
+
+def test_every_op_has_a_row():
+    """The Xla ops have rows against TensorFlow, and CHLO's broadcasting ops share one handler."""
+    untested = {op for op in converted_ops() if not op.startswith(("Xla", "chlo.broadcast_"))}
+    loaded = {
+        getattr(module, "__file__", None): vars(module) for module in list(sys.modules.values()) if module
+    }
+    for path in Path(__file__).parent.glob("test_jax_*.py"):
+        for row in (loaded.get(str(path)) or runpy.run_path(str(path)))["JAX_ROWS"]:
+            for source in row.sources:
+                functions = with_stablehlo(source, handler_for).functions.values()
+                untested -= {node.op for function in functions for node in function.nodes.values()}
+    assert untested <= ALIASES, untested - ALIASES
+
+
+def test_the_docs_list_the_ops():
+    assert PAGE.read_text(encoding="utf-8") == page_with_table(), "run tools/generate_jax_op_table.py"
+
+
+def test_the_handlers_load_on_first_use():
+    script = """if True:
+        import sys
+        from flow2onnx.translate.registry import handler_for, registered_ops
+        is_loaded = lambda: "flow2onnx.handlers.stablehlo" in sys.modules
+        assert registered_ops() and handler_for("Relu") and not handler_for("NoSuchOp") and not is_loaded()
+        assert handler_for("stablehlo.add") and is_loaded() and "jaxlib" not in sys.modules
+    """
+    ended = python("-c", script)
+    assert ended.code == 0, ended.err
