@@ -198,3 +198,11 @@ def test_the_first_version_in_a_graph_of_its_time(opset):
         wanted = session.run(["y:0"], {"x:0": ROUND})
     source = read_graph_def(graph_def.SerializeToString(), ["x:0[-1,4]"], ["y:0"])
     assert_same(checked_session(convert(source, opset)).run(None, {"x:0": ROUND}), wanted)
+
+
+def test_min_first_rounds_once_as_onednn_does():
+    """The values are those of TensorFlow with oneDNN. Without it, TensorFlow gives 60, 118 and 175."""
+    function = lambda x: there_and_back(x, -2.3, 3.1, tf.quint8, mode="MIN_FIRST")[0]
+    x = np.array([-1.042, 0.185, 1.39, -9, 9], np.float32)
+    session = checked_session(convert(Row("min_first", function, x).source(False)[1], 18))
+    assert session.run(None, {"x0:0": x})[0].tolist() == [59, 117, 174, 0, 255]

@@ -106,11 +106,12 @@ class Runtime:
 
 
 def _needs_onednn(node: SourceNode) -> bool:
-    """Whether TensorFlow's plain kernels cannot run the op, or misplace its windows."""
+    """Whether TensorFlow's plain kernels cannot run the op, misplace its windows, or round otherwise."""
     attrs = node.attrs
     skips = "3D" in node.op and attrs.get("padding") == "SAME" and max(attrs.get("strides", [1])) > 2
     is_dilated_transpose = "BackpropInput" in node.op and max(attrs.get("dilations", [1])) > 1
-    return skips or is_dilated_transpose or str(attrs.get("data_format")).startswith("NC")
+    rounds_twice = node.op == "QuantizeV2" and attrs.get("mode") == "MIN_FIRST"
+    return skips or is_dilated_transpose or rounds_twice or str(attrs.get("data_format")).startswith("NC")
 
 
 def describe_source(source: SourceModel, op_libraries: Sequence[str] = ()) -> Reference:

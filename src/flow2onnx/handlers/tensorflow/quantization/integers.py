@@ -42,6 +42,9 @@ def to_integers(
         q = b.op("Round", steps) if round_mode == "HALF_TO_EVEN" else round_half_away(b, steps)
         return [b.cast(q, T), *_ends(b, start, end, axis)]
     scale = (last - first) / (end - start)
+    if mode == "MIN_FIRST" and np.uint8 == T and axis == -1 and not narrow_range and not x.is_const:
+        # By default TensorFlow runs this case in oneDNN, which rounds once where its own kernel rounds twice.
+        return [b.cast(b.op("Clip", b.op("Round", (x - start) * scale), first, last), T), low, high]
     if mode == "MIN_FIRST":
         q = round_half_away(b, x * scale) - (round_half_away(b, start * scale) - first)
         return [b.cast(b.op("Clip", q, first, last), T), low, high]
