@@ -1,5 +1,7 @@
 """Each format against its own runtime."""
 
+import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ from flow2onnx.cli.verify import COMMAND
 from flow2onnx.load import read
 from flow2onnx.options import Source
 from flow2onnx.readers.in_memory import read_function
-from flow2onnx.verify import Boundary, compare_onnx
+from flow2onnx.verify import Boundary, Check, compare_onnx
 from graphs import built, finished
 from oracle import noise
 from verifying import assert_verified, spec, verdict_on
@@ -32,6 +34,10 @@ def test_the_demo(name, runtime):
     verdict = verdict_for(demo(name))
     assert_verified(verdict)
     assert verdict.reference == runtime
+
+
+def test_brackets_in_a_path():
+    assert_verified(verdict_for(shutil.copytree(demo(), "run[1]/model [final]")))
 
 
 def test_a_checkpoint(tmp_path):
@@ -80,6 +86,47 @@ def quantized(tmp_path_factory):
 @pytest.mark.parametrize("dequantize", [False, True])
 def test_a_quantized_model(quantized, dequantize):
     assert_verified(verdict_for(quantized, dequantize=dequantize))
+
+
+def test_a_quantized_model_is_checked_op_by_op(quantized):
+    source = read(Source(quantized))
+    verdict = verdict_on(source)
+    counts = re.search(r"op by op, (\d+) of the file's (\d+) quantized tensors", verdict.reason)
+    assert (
+        counts[1] == counts[2] and verdict.differences[0].decibels > 30 and verdict.differences[0].top1 > 0.9
+    )
+
+    model = onnx.load(
+        "out.onnx"
+    )  # one channel of the first convolution gets a bias that is off by four steps
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    index, conv = next((n, node) for n, node in enumerate(model.graph.node) if node.op_type == "Conv")
+    quantizer = next(node for node in model.graph.node[index:] if node.op_type == "QuantizeLinear")
+    shift = (
+        4 * onnx.numpy_helper.to_array(constants[quantizer.input[1]]) * np.eye(8, 1, dtype="f4")[..., None]
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(shift, "shift"))
+    model.graph.node.insert(index + 1, onnx.helper.make_node("Add", ["right", "shift"], [conv.output[0]]))
+    conv.output[0] = "right"
+    with Check(source) as check:
+        verdict = check.run(model.SerializeToString())
+    assert verdict.status == "mismatch" and "off by up to 4 steps" in verdict.reason, verdict
+
+
+def test_flex_ops_run_in_tensorflow():
+    def model(x):
+        rows = tf.map_fn(lambda row: tf.math.cumprod(tf.tanh(row)) * 2, x + 1)
+        return tf.cond(tf.reduce_sum(x) > 0, lambda: tf.math.erf(rows), lambda: rows - 1)
+
+    traced = tf.function(model).get_concrete_function(spec(None, 3))
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([traced], tf.Module())
+    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS]
+    converter._experimental_lower_tensor_list_ops = False
+    Path("model.tflite").write_bytes(content := converter.convert())
+    assert b"FlexTensorListReserve" in content
+    verdict = verdict_for("model.tflite")
+    assert_verified(verdict)
+    assert verdict.reference == "TensorFlow Lite with TensorFlow's ops"
 
 
 def test_a_fault_in_a_quantized_model(quantized):

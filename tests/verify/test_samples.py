@@ -7,6 +7,7 @@ import tensorflow as tf
 from flow2onnx.errors import UsageError
 from flow2onnx.readers.in_memory import read_function
 from flow2onnx.verify.models.reference import describe_source
+from flow2onnx.verify.models.sample_set import SampleSet
 from flow2onnx.verify.runners.child_process import RunError
 from flow2onnx.verify.samples.search import Sampler
 from flow2onnx.verify.samples.user_inputs import user_feed
@@ -26,7 +27,8 @@ def feeds(function, *specs, count=5):
         except tf.errors.OpError as error:
             raise RunError(error.message) from error
 
-    samples = list(Sampler(reference.specs, run, is_large=False, is_random=False))[:count]
+    reference.run = run
+    samples = SampleSet(reference, source, None).first[:count]
     assert len(samples) == count
     return list(zip(*(sample.feed.values() for sample in samples)))
 
@@ -82,6 +84,40 @@ def test_inputs_that_give_nan_are_passed_over():
 def test_a_model_that_scales_pixels_gets_pixels():
     (images,) = feeds(lambda x: x / 255 - 0.5, spec(1, 8, 8, 3), count=2)
     assert images[1].min() >= 0 and images[1].max() > 150
+
+
+def test_a_mask_is_as_long_as_the_cache_and_the_new_tokens():
+    def decoder(ids, mask, past):
+        new = tf.gather(noise(30, 4), ids)
+        keys = tf.concat([past, new], 1)
+        scores = tf.matmul(new, keys, transpose_b=True) + (1 - tf.cast(mask, tf.float32)[:, None]) * -1e9
+        return tf.nn.softmax(scores) @ keys
+
+    tokens = spec(None, None, dtype=tf.int32)
+    for ids, mask, past in zip(*feeds(decoder, tokens, tokens, spec(None, None, 4))):
+        assert mask.shape[1] == ids.shape[1] + past.shape[1] and ids.shape[1] != past.shape[1]
+
+
+def test_named_dims_are_tied():
+    named = {"ids": ["batch", "new"], "mask": ["batch", "past + new"], "cache": [2, "batch", "past"]}
+    specs = [Spec(name, np.dtype("float32"), shape) for name, shape in named.items()]
+    for feed, _ in Sampler(specs, dict, is_large=False, is_random=False):
+        (batch, new), (_, _, past) = feed["ids"].shape, feed["cache"].shape
+        assert (feed["mask"].shape, feed["cache"].shape) == ((batch, past + new), (2, batch, past))
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype"),
+    [
+        (lambda x: tf.sparse.sparse_dense_matmul(x, noise(7, 3)), tf.float32),
+        (lambda x: tf.sparse.to_dense(x), tf.string),
+        (lambda x: tf.nn.safe_embedding_lookup_sparse(tf.constant(noise(9, 4)), x), tf.int64),
+    ],
+)
+def test_sparse_tensors_are_valid(model, dtype):
+    parts = spec(None, 2, dtype=tf.int64), spec(None, dtype=dtype), spec(2, dtype=tf.int64)
+    for indices, values, shape in zip(*feeds(lambda *parts: model(tf.SparseTensor(*parts)), *parts)):
+        assert len(indices) == len(values) and (np.diff(np.ravel_multi_index(indices.T, shape)) > 0).all()
 
 
 SPECS = [Spec("x:0", np.dtype("float32"), [None, 2]), Spec("ids", np.dtype("int32"), [])]

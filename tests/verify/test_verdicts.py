@@ -22,7 +22,7 @@ def a_little_off(op, onnx_op, by=2e-6):
     [
         (lambda x: tf.nn.relu(-tf.abs(x)), "is constant"),
         (lambda x: tf.nn.softmax(x * 1e-9), "is constant"),
-        (lambda x: (x + 1, tf.boolean_mask(x, x > 1e6)), "is empty"),
+        (lambda x: (x + 1, tf.boolean_mask(x, x * x < -tf.abs(x))), "is empty"),
         (lambda x: tf.sqrt(-1 - x * x), "is all NaN"),
     ],
 )
@@ -32,9 +32,9 @@ def test_a_check_that_shows_nothing(function, flaw):
 
 
 def test_a_constant_output_beside_a_telling_one():
-    verdict = verdict_of(lambda x: (x * 2, x > 1e6, tf.constant(3)), spec(None, 4))
+    verdict = verdict_of(lambda x: (x * 2, tf.tanh(x) > 2, tf.constant(3)), spec(None, 4))
     assert_verified(verdict)
-    assert verdict.notes == ("the output 'Identity_1:0' is constant on 8 samples",)
+    assert verdict.notes[0].startswith("the output 'Identity_1:0' is constant on ")
 
 
 def test_sample_inputs_reach_what_noise_does_not():

@@ -1,7 +1,7 @@
 """A source model as one graph, in which every tensor has a name that can be fed and fetched."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,15 +23,20 @@ class Inlined(NamedTuple):
     model: SourceModel
     bodies: dict[str, list[Body]]  # by the name of the If, Case or While
 
-    def upstream(self, refs: Iterable[Ref]) -> set[Ref]:
-        """These tensors, and all that they are computed from."""
+    def reads_values(self, ref: Ref) -> bool:
+        """Whether a tensor depends on the values of the inputs, and not just on their sizes."""
+        upstream = self.upstream([ref], ends=("Shape", "ShapeN", "Size", "Rank"))
+        return any(source.ref in upstream for source in self.model.inputs)
+
+    def upstream(self, refs: Iterable[Ref], ends: Container[str] = ()) -> set[Ref]:
+        """These tensors, and all that they are computed from, back to the ops in `ends`."""
         fed = {source.ref for source in self.model.inputs}
         pending, seen = list(refs), set()
         while pending:
             if (ref := pending.pop()) in seen:
                 continue
             seen.add(ref)
-            if ref not in fed and (node := self.model.nodes.get(ref.node)):
+            if ref not in fed and (node := self.model.nodes.get(ref.node)) and node.op not in ends:
                 pending += node.inputs[ref.output : ref.output + 1] if node.op == "IdentityN" else node.inputs
                 pending += [result for body in self.bodies.get(ref.node, ()) for result in body.results]
         return seen

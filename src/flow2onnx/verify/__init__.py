@@ -5,7 +5,7 @@
         verdict = check.run(path, boundary, recipe)
 
 It may import every stage up to the writer, since it runs them again to locate a fault. Its own layers,
-from the bottom: runners, tolerances, samples, models, compare, locate, check.
+from the bottom: runners, instruments, tolerances, samples, models, compare, locate, check.
 """
 
 import importlib

@@ -9,6 +9,9 @@ from typing import Self
 
 from flow2onnx.readers.source import SourceModel
 from flow2onnx.verify.compare.comparison import Ambiguity, Comparison, Failure
+from flow2onnx.verify.compare.coverage import CoverageSearch, is_worth_measuring, with_coverage
+from flow2onnx.verify.compare.filters import check_behind_filters
+from flow2onnx.verify.compare.quantized import check_op_by_op
 from flow2onnx.verify.compare.rounding_noise import RoundingNoise
 from flow2onnx.verify.compare.target_runtime import check_in_target
 from flow2onnx.verify.models.candidate import Candidate, InterfaceMismatch
@@ -94,7 +97,7 @@ class Check:
             return Verdict(Status.NOT_VERIFIED, str(error), notes=("the file loads in onnxruntime",))
         comparison = compare(candidate.run)
         try:
-            verdict = _judge(comparison, samples)
+            verdict = self._judge(comparison, samples, candidate, model)
         except RunError as error:
             reason = f"a runtime gave up during the check: {error}"
             return Verdict(Status.NOT_VERIFIED, reason, reference.name)
@@ -105,10 +108,35 @@ class Check:
                 verdict = check_in_target(runner, model, candidate, comparison, verdict, cause_in_target)
         return verdict
 
+    def _judge(
+        self, comparison: Comparison, samples: SampleSet, candidate: Candidate, model: Model
+    ) -> Verdict:
+        reference, child = self.reference, self._file_process
+        mismatch = comparison.first_mismatch([*samples.first, *samples.edge_cases])
+        if mismatch := mismatch or comparison.first_mismatch(comparison.while_lacking(samples.spares())):
+            return mismatch
+        coverage, found = None, []
+        with suppress(RunError):  # the verdict does not rest on coverage
+            if is_worth_measuring(reference):
+                search = CoverageSearch(child, model, candidate, reference)
+                search.measure(comparison.compared)
+                found = search.search(samples.sampler) if samples.sampler else []
+                coverage = search.summary()
+        if found:
+            candidate.reload()
+            mismatch = comparison.first_mismatch(found)
+        if not mismatch and comparison.shows_nothing:
+            mismatch = check_behind_filters(comparison, candidate, child, model)
+        verdict = mismatch or with_coverage(comparison.verdict(), coverage)
+        if reference.quantized_tensors and not mismatch:
+            with suppress(RunError):  # the verdict then claims only the agreement of the outputs
+                return check_op_by_op(verdict, reference, samples.first[0].feed, candidate, child, model)
+        return verdict
+
     def _prepare(self) -> SampleSet:
         start(self.reference, self._source, self._source_process)
         self.reference.run = with_real_outputs(self.reference.run)
-        return SampleSet(self.reference, self._given)
+        return SampleSet(self.reference, self._source, self._given)
 
     @cached_property
     def _spare_process(self) -> Child:
@@ -123,12 +151,6 @@ class Check:
             return Search(self.reference, boundary, failure, self._spare_process).cause(model, recipe)
         except Exception as error:  # the mismatch stands, whatever keeps us from its cause
             return Cause("unknown", f"the search for the cause failed: {as_run_error(error)}")
-
-
-def _judge(comparison: Comparison, samples: SampleSet) -> Verdict:
-    mismatch = comparison.first_mismatch(samples.first)
-    mismatch = mismatch or comparison.first_mismatch(comparison.while_lacking(samples.spares()))
-    return mismatch or comparison.verdict()
 
 
 def compare_onnx(

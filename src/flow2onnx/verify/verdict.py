@@ -18,6 +18,8 @@ class Difference:
     matches: bool
     largest: float | None = None  # the largest absolute difference; None where no number tells it
     detail: str = ""  # what is off, or what excuses it
+    decibels: float | None = None  # of a quantized model: the ratio of signal to error, over all samples
+    top1: float | None = None  # and the share of rows whose largest entry is the source's
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,19 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """What the samples exercised in the file. An event is one outcome of a comparison, branch or filter."""
+
+    nodes: int
+    idle_nodes: int  # which influenced no output
+    events: int
+    missed_events: int
+    unmeasured_nodes: int  # whose events lie behind too many weights to be watched
+    missed: tuple[str, ...]  # a sentence for each of the first missed events
+    idle: tuple[str, ...]  # the names of the first idle nodes
+
+
+@dataclass(frozen=True)
 class Verdict:
     status: Status
     reason: str  # a phrase that follows the status: "verified: <reason>"
@@ -41,3 +56,4 @@ class Verdict:
     differences: tuple[Difference, ...] = ()
     cause: Cause | None = None
     notes: tuple[str, ...] = ()
+    coverage: Coverage | None = None  # None if it was not measured

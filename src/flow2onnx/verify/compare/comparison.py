@@ -47,7 +47,7 @@ class Comparison:
     locate: Locate
     runtime: str = "onnxruntime"
     compared: list[Sample] = field(default_factory=list)
-    _notes: dict[str, None] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)  # an ordered set
     _nondeterministic: dict[str, str] = field(default_factory=dict)  # why an output cannot be compared
     _has_checked_ops: bool = False
 
@@ -61,7 +61,7 @@ class Comparison:
             except Stopped:
                 if not self.compared:
                     raise
-                self._notes[f"{self.runtime} ran out of time or memory on {described(sample.feed)}"] = None
+                self.notes[f"{self.runtime} ran out of time or memory on {described(sample.feed)}"] = None
                 continue
             if mismatch:
                 return replace(mismatch, reference=self.reference.name, samples=self.evidence.samples + 1)
@@ -72,9 +72,13 @@ class Comparison:
         while not (self._nondeterministic or self.evidence.is_enough()) and (sample := next(samples, None)):
             yield sample
 
+    @property
+    def shows_nothing(self) -> bool:
+        return not self._nondeterministic and self.evidence.verdict().status != Status.VERIFIED
+
     def verdict(self) -> Verdict:
         """If there was no mismatch."""
-        verdict, notes = self.evidence.verdict(), list(self._notes)
+        verdict, notes = self.evidence.verdict(), list(self.notes)
         if doubt := next(iter(self._nondeterministic.values()), None):
             verdict = replace(verdict, status=Status.NOT_VERIFIED, reason=doubt)
         elif self.reference.caveat and verdict.status == Status.VERIFIED:
@@ -100,13 +104,14 @@ class Comparison:
         except RunError as error:
             return self._failed_run(sample, error)
 
+        self.evidence.measure(actual, sample.expected)
         spreads = _NO_SPREADS
         if off := self._off(actual, sample, spreads):
             self._find_nondeterministic(sample, list(off))
             off = self._off(actual, sample, spreads)
         for spreads in self.noise.spreads(sample) if off else ():
             if not (off := self._off(actual, sample, spreads)):
-                self._notes["some values are as far off as the source's own rounding moves them"] = None
+                self.notes["some values are as far off as the source's own rounding moves them"] = None
                 break
         expected = sample.expected
         if off:
@@ -114,7 +119,7 @@ class Comparison:
             if not isinstance(found, Ambiguity):
                 matching = [each for name, each in self.evidence.differences.items() if name not in off]
                 return _mismatch(off, sample, found, matching)
-            self._notes[found.note] = None
+            self.notes[found.note] = None
             expected = expected | found.outputs
             off = self._off(actual, Sample(sample.feed, expected), spreads)
         elif not spreads and (mismatch := self._small_fault(actual, sample)):
@@ -127,7 +132,7 @@ class Comparison:
     def _failed_run(self, sample: Sample, error: RunError) -> Verdict | None:
         found = self.locate(self._failure(sample))
         if isinstance(found, Ambiguity):
-            self._notes[found.note] = None
+            self.notes[found.note] = None
             return None
         reason = f"{self.runtime} fails on {described(sample.feed)}, which the source takes: {error}"
         if isinstance(error, InterfaceMismatch):

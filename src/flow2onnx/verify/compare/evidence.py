@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from flow2onnx.verify.compare.agreement import Agreement
 from flow2onnx.verify.models.reference import Reference
 from flow2onnx.verify.runners import Array, Arrays
 from flow2onnx.verify.tolerances import distance, peak, typical
@@ -21,8 +22,16 @@ class Evidence:
         self._reference = reference
         self._seen: dict[str, list[Array]] = defaultdict(list)
         self._peaks: dict[str, float] = defaultdict(float)  # of the outputs that are amounts
+        self._agreements: dict[str, Agreement] = defaultdict(Agreement)  # of a quantized model's outputs
         self.samples = 0
         self.differences: dict[str, Difference] = {}
+
+    def measure(self, actual: Arrays, expected: Arrays) -> None:
+        """All outputs of one sample, however far off. The steps of quantization are no matter of rounding."""
+        tolerance = self._reference.tolerance
+        for name, array in expected.items() if tolerance.steps else ():
+            if tolerance.measures(name, array) and name in actual and actual[name].shape == array.shape:
+                self._agreements[name].add(actual[name], array)
 
     def add(self, actual: Arrays, expected: Arrays) -> None:
         """The outputs of one sample that match, or are excused."""
@@ -51,7 +60,7 @@ class Evidence:
         lacking, name = self._lacking(), self._reference.name
         is_given = self._reference.has_user_inputs
         differences = tuple(
-            replace(each, detail=lacking.get(key, "")) for key, each in self.differences.items()
+            self._described(each, lacking.get(key, "")) for key, each in self.differences.items()
         )
         samples = "the sample inputs" if is_given else f"{self.samples} sample{'s' * (self.samples != 1)}"
         if fatal := self._fatal(lacking):
@@ -66,8 +75,21 @@ class Evidence:
             reason += f", to within {share:.1g} of the largest value"
         elif not any(each.largest for each in differences):
             reason += " exactly"
+        if self._agreements and any(each.largest for each in differences):
+            reason = f"agrees with {name} {self._agreement()} on {samples}"
         notes = tuple(f"the output {output!r} {why} on {samples}" for output, why in lacking.items())
         return Verdict(Status.VERIFIED, reason, name, self.samples, differences, None, notes)
+
+    def _agreement(self) -> str:
+        """That of the worst output."""
+        text = f"to {min(each.decibels for each in self._agreements.values()):.0f} dB"
+        shares = [each.top1 for each in self._agreements.values() if each.top1 is not None]
+        return f"{text}, and in {min(shares):.0%} of top-1 choices," if shares else text
+
+    def _described(self, difference: Difference, flaw: str) -> Difference:
+        if agreement := self._agreements.get(difference.output):
+            difference = replace(difference, decibels=agreement.decibels, top1=agreement.top1)
+        return replace(difference, detail=flaw)
 
     def _fatal(self, lacking: dict[str, str]) -> str | None:
         """A constant output, such as the class that all noise falls into, may stand beside a varying one."""

@@ -64,6 +64,7 @@ def _neighbourhoods(reference: Reference, sample: Sample) -> Iterator[Neighbourh
 
 def _perturbed_feed(reference: Reference, feed: Arrays, seed: int, sign: int) -> Arrays:
     rng, tolerance, perturbed = np.random.default_rng(seed), reference.tolerance, dict(feed)
+    hints = {spec.name: spec.hint for spec in reference.specs}
     for name, array in feed.items():
         if isinstance(array, list):
             continue
@@ -75,7 +76,10 @@ def _perturbed_feed(reference: Reference, feed: Arrays, seed: int, sign: int) ->
                 info = np.iinfo(array.dtype)
                 perturbed[name] = np.asarray(np.clip(array + steps, info.min, info.max), array.dtype)
         elif _has_fractions(array):
-            perturbed[name] = _perturbed(array, sign * tolerance.perturbation, rng)
+            # A value that the graph compares the input with is no result of rounding.
+            moved = _perturbed(array, sign * tolerance.perturbation, rng)
+            exact = np.array([value for value, is_exact in hints[name].thresholds if is_exact], array.dtype)
+            perturbed[name] = np.where(np.isin(array, exact), array, moved)
     return perturbed
 
 

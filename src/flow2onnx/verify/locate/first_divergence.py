@@ -9,8 +9,6 @@ from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import NamedTuple
 
-import numpy as np
-
 from flow2onnx.builder import Builder
 from flow2onnx.errors import Flow2OnnxError
 from flow2onnx.ir import Value
@@ -21,6 +19,7 @@ from flow2onnx.targets import ONNXRUNTIME
 from flow2onnx.translate.registry import Handler
 from flow2onnx.translate.translator import translate
 from flow2onnx.verify.locate.inner_tensors import compute, fetch, is_computed
+from flow2onnx.verify.locate.ties import RanOp, rounded_size
 from flow2onnx.verify.models.reference import Reference
 from flow2onnx.verify.models.tensorflow_graph import exported_program
 from flow2onnx.verify.runners import Array, Arrays
@@ -30,7 +29,6 @@ from flow2onnx.verify.tolerances import compare, relative_error
 from flow2onnx.verify.verdict import Cause
 
 _PASS_ON = ("Const", "VarHandleOp", "VariableV2", "Variable", "Identity", "IdentityN", "ReadVariableOp")
-_STEPWISE = ("Floor", "Ceil", "Round", "Rint", "Sign", "FakeQuant", "Quantize", "NonMax", "TopK", "Mod")
 _MOST_TIES = 12
 _MOST_SUSPECTS = 12
 _JUMP = 3  # how many times the error of its inputs that of an op's output must be
@@ -163,12 +161,14 @@ class _TensorComparison:
             candidates: list[tuple[float, _Step, str]] = []
             for step, error in self._suspects(errors):
                 own_error, fault = self._alone(step, feed)
-                is_open = own_error > limit and self._is_left_open(step)
+                node, ran = step.node, self._ran(step)
+                is_open = own_error > limit and ran.is_left_open(_NOTICEABLE * limit)
                 if own_error > limit and not is_open:
                     return Finding(search.blame(step, fault), "", results)
-                if error > limit and (is_open or self._is_stepwise(step)) and len(ties) < _MOST_TIES:
-                    node = step.node
-                    ties.append(f"the {node.op} op {node.name!r} met a tie, which may fall either way")
+                if error > limit and (is_open or ran.is_stepwise()) and len(ties) < _MOST_TIES:
+                    if not search.reference.graph.reads_values(Ref(node.name)):
+                        return Finding(rounded_size(node), "", results)
+                    ties.append(ran.note())
                     feed |= {str(ref): self.ours[ref] for ref in self._refs(step)}
                     break
                 candidates.append((own_error, step, fault))
@@ -236,22 +236,14 @@ class _TensorComparison:
             if isinstance(item, Value) and not item.is_const and item in self.arrays
         }
 
-    def _is_stepwise(self, step: _Step) -> bool:
-        """Whether the least change of a float can make the op's result leap."""
-        has_floats = any(array.dtype.kind == "f" for array in self._inputs(step).values())
-        gives_labels = any(self.ours[ref].dtype.kind != "f" for ref in self._refs(step))
-        return has_floats and (gives_labels or any(word in step.node.op for word in _STEPWISE))
+    def _ran(self, step: _Step) -> RanOp:
+        def array_of(item: object) -> Array | None:
+            if not isinstance(item, Value):
+                return None
+            return item.array() if item.is_const else self.arrays.get(item)
 
-    def _is_left_open(self, step: _Step) -> bool:
-        """Whether TensorFlow does not say what the op gives for these inputs."""
-        node, floats = step.node, [a for a in self._inputs(step).values() if a.dtype.kind == "f"]
-        if node.op == "CombinedNonMaxSuppression" and floats:  # the order of equal scores
-            scores = step.outputs[1]
-            kept = self.arrays.get(scores, floats[-1]) if isinstance(scores, Value) else floats[-1]
-            return bool(np.isin(floats[-1], kept[kept != 0]).sum() > np.unique(kept[kept != 0]).size)
-        if node.op.startswith("TopK") and not node.attrs.get("sorted", True):
-            return True
-        return self._is_stepwise(step) and not all(np.isfinite(array).all() for array in floats)
+        floats = [array for array in self._inputs(step).values() if array.dtype.kind == "f"]
+        return RanOp(step.node, floats, [*map(array_of, step.inputs)], [*map(array_of, step.outputs)])
 
     def _growth(self, errors: Mapping[Ref, float]) -> Cause | None:
         limit = self.limit

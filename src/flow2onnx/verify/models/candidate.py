@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -25,7 +26,8 @@ class Candidate:
     def __init__(
         self, child: Child, model: Model, reference: Reference, boundary: Boundary, optimize: bool = True
     ) -> None:
-        child.load(Runner, model, optimize)
+        self.reload = partial(child.load, Runner, model, optimize)  # after the child has run something else
+        self.reload()
         self._child, self._limits, self._boundary = child, reference.limits, boundary
         source = reference.graph.model
         interface: Interface = child.call("interface")

@@ -13,7 +13,7 @@ from flow2onnx.readers.source import Ref, SourceModel, SourceNode
 from flow2onnx.readers.stablehlo import with_stablehlo
 from flow2onnx.translate.registry import handler_for
 from flow2onnx.translate.state.interface import State, possible_states
-from flow2onnx.verify.runners import Arrays, Run
+from flow2onnx.verify.runners import Arrays, Quantized, Run
 from flow2onnx.verify.runners.child_process import Child, Limits
 from flow2onnx.verify.samples.composites import with_valid_composites
 from flow2onnx.verify.samples.hints import find_hints
@@ -40,6 +40,7 @@ class Reference:
     name: str = ""  # of the runtime
     run: Run = field(init=False)
     caveat: str = ""  # why even a match does not verify the file
+    quantized_tensors: Callable[[Arrays], dict[str, Quantized]] | None = None  # if the runtime shows them
     has_user_inputs: bool = False
     repairs: list[Callable[[Arrays], Arrays]] = field(default_factory=list)  # make a drawn feed a valid one
     states: Sequence[State] = ()  # the variables that the source writes; the file needs only some

@@ -6,12 +6,13 @@ from functools import partial
 from flow2onnx.errors import Flow2OnnxError
 from flow2onnx.readers.frameworks import quiet
 from flow2onnx.readers.source import SourceModel
+from flow2onnx.verify.instruments import QUANTIZED_TENSORS
 from flow2onnx.verify.models import safety
 from flow2onnx.verify.models.jax_runtime import JAX
 from flow2onnx.verify.models.reference import Reference, Runtime
 from flow2onnx.verify.models.served.runtime import SERVED, is_served
 from flow2onnx.verify.models.tensorflow_graph import exported_program, original_program
-from flow2onnx.verify.runners import Arrays, onnxruntime, tensorflow, tflite
+from flow2onnx.verify.runners import Arrays, Quantized, onnxruntime, tensorflow, tflite
 from flow2onnx.verify.runners.child_process import Child, Missing, RunError, as_run_error
 from flow2onnx.verify.runners.tfjs import TfjsRunner
 
@@ -40,7 +41,14 @@ def _start_in_process(reference: Reference, source: SourceModel, child: Child) -
 
 def _start_tflite(reference: Reference, source: SourceModel, child: Child) -> None:
     options = source.provenance.options
+    if options.get("has_flex_ops"):
+        child.load(f"{tflite.__name__}_flex:FlexRunner", source.provenance.path, options)
+        reference.name = "TensorFlow Lite with TensorFlow's ops"
+        return
     child.load(tflite.TfliteRunner, source.provenance.path, options)
+    is_plain = not (options["dequantize"] or options["state"] or options["subgraph"] or options["cut"])
+    if options["quantized"] == "activations" and is_plain:
+        reference.quantized_tensors = partial(child.call, "quantized_tensors", limits=reference.limits)
     if options["dequantize"]:
         dtypes, steps = child.call("input_dtypes"), options["steps"]
         reference.specs = [
@@ -61,6 +69,14 @@ def _start_onnx(reference: Reference, source: SourceModel, child: Child) -> None
         child.load(onnxruntime.Runner, source.provenance.options["model"], False)
     except RunError as error:
         raise RunError(f"onnxruntime cannot load the original: {error}") from error
+
+    def quantized_tensors(feed: Arrays) -> dict[str, Quantized]:
+        with Child() as instrumented:
+            instrumented.load(QUANTIZED_TENSORS, source.provenance.options["model"])
+            return dict(instrumented.call("run", feed, limits=reference.limits))
+
+    if source.provenance.options["quantized"]:
+        reference.quantized_tensors = quantized_tensors
 
 
 TENSORFLOW = Runtime("TensorFlow", _start_tensorflow, tensorflow.library)

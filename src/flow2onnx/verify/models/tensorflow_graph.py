@@ -1,5 +1,7 @@
 """What TensorFlow runs as the reference: the graph in the model's own files, or else the graph as read."""
 
+import glob
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -13,15 +15,16 @@ from flow2onnx.readers.protobuf.schema import Message
 from flow2onnx.readers.protobuf.values import dtype_number
 from flow2onnx.readers.saved_model.reader import choose_meta_graph, initializers_of, place_assets
 from flow2onnx.readers.source import SourceModel, SourceNode, parse_ref
-from flow2onnx.verify.models.safety import refuse_unsafe
+from flow2onnx.verify.models.safety import all_nodes, refuse_unsafe
 from flow2onnx.verify.runners.tensorflow import Program
+from flow2onnx.verify.samples.hints import ROUNDINGS, is_cast_to_integer
 
 _RESTORES = ("RestoreV2", "Restore", "RestoreSlice")
 _READERS = (*_RESTORES, "InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 
 
 def exported_program(source: SourceModel) -> Program:
-    return Program(to_graph_def(source), _config(), *_tensors(source))
+    return Program(to_graph_def(source), _config(source), *_tensors(source))
 
 
 def original_program(source: SourceModel) -> Program | None:
@@ -52,6 +55,12 @@ def original_program(source: SourceModel) -> Program | None:
     checkpoint = _checkpoint_prefix(provenance.files) if meta and meta.saver_def.restore_op_name else None
     restore = [parse_ref(meta.saver_def.restore_op_name).node] if meta and checkpoint else []
 
+    folder = None
+    if checkpoint and glob.escape(checkpoint) != checkpoint:  # which TensorFlow would take for a pattern
+        folder, checkpoint = os.path.split(os.path.abspath(checkpoint))
+        if glob.escape(checkpoint) != checkpoint:
+            return None
+
     roots = [*restore, *initializers, *(ref.node for ref in source.outputs.values())]
     kept, nodes = _runnable_part(graph_def, roots, source)
     set_up = _set_up_readers(graph, restore, initializers, paths, checkpoint)
@@ -61,7 +70,7 @@ def original_program(source: SourceModel) -> Program | None:
     present = {node.name for node in kept.node}
     fed = {f"{name}:0": path for name, path in paths.items() if name in present}
     steps = [step for step in (restore, initializers) if step]
-    return Program(kept.SerializeToString(), _config(), *_tensors(source), steps, fed)
+    return Program(kept.SerializeToString(), _config(source), *_tensors(source), steps, fed, folder)
 
 
 def _tensors(source: SourceModel) -> tuple[dict[str, str], dict[str, str]]:
@@ -69,13 +78,17 @@ def _tensors(source: SourceModel) -> tuple[dict[str, str], dict[str, str]]:
     return {i.name: str(i.ref) for i in source.inputs}, outputs
 
 
-def _config() -> bytes:
-    """Functions are inlined, and nothing else is optimized: that takes longer than our few runs."""
+def _config(source: SourceModel) -> bytes:
+    """TensorFlow's defaults, if the graph rounds to whole numbers, where the last bit of a float can count.
+
+    In any other graph, the optimizer's rewrites stay far within the tolerance, and take longer than our runs.
+    """
     config = schema.new("ConfigProto")
     config.allow_soft_placement = True
-    config.graph_options.optimizer_options.opt_level = -1  # L0
-    config.graph_options.optimizer_options.do_function_inlining = True
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    if not any(node.op in ROUNDINGS or is_cast_to_integer(node) for node in all_nodes(source)):
+        config.graph_options.optimizer_options.opt_level = -1  # L0
+        config.graph_options.optimizer_options.do_function_inlining = True
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
     return bytes(config.SerializeToString())
 
 

@@ -4,13 +4,25 @@ Runners import no stage of the converter, so that a child starts quickly.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Arrays: TypeAlias = dict[str, Array]  # by name; a string tensor is an object array of `str`
 Run: TypeAlias = Callable[[Arrays], Arrays]
+
+
+class Quantized(NamedTuple):
+    """A tensor whose real values are `scale * steps`."""
+
+    steps: Array
+    scale: float
+    bits: int
+
+    @classmethod
+    def of(cls, stored: Array, scale: float, zero_point: int) -> Self:
+        return cls(stored.astype(np.int32) - zero_point, scale, 8 * stored.dtype.itemsize)
 
 
 def encoded(texts: Array) -> Array:

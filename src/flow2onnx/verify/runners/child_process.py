@@ -4,6 +4,7 @@ import importlib
 import math
 import os
 import pickle
+import pkgutil
 import re
 import signal
 import subprocess
@@ -70,8 +71,10 @@ class Child:
             self._is_closed = True
             _end(self._process)
 
-    def load(self, runner: Callable[..., object], *arguments: object, limits: Limits | None = None) -> None:
-        """Make the runner there, in place of the last one."""
+    def load(
+        self, runner: Callable[..., object] | str, *arguments: object, limits: Limits | None = None
+    ) -> None:
+        """Make the runner there, in place of the last. One named `module:Class` is imported only there."""
         self._loaded = None
         self._ask(("load", runner, arguments), limits or Limits())
         self._loaded = ("load", runner, arguments)
@@ -199,7 +202,7 @@ def serve(parent: int) -> None:
                 reply = (None, getattr(runner, target)(*arguments))
             else:
                 runner = None  # frees the last model first
-                runner = target(*arguments)
+                runner = (pkgutil.resolve_name(target) if isinstance(target, str) else target)(*arguments)
         except Exception as error:
             reply = (as_run_error(error), None)
         if kind != "preload":  # the load that follows fails in the same way

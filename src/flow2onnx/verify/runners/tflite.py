@@ -1,16 +1,13 @@
 """A TensorFlow Lite model in its interpreter."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from flow2onnx.verify.runners import Array, Arrays, decoded, encoded, rounds
+from flow2onnx.verify.runners import Array, Arrays, Quantized, decoded, encoded, rounds
 from flow2onnx.verify.runners.child_process import import_runtime
-
-_LACKS_AN_OP = re.compile("unresolved custom op|Select TensorFlow op|Flex")
 
 
 def library() -> Any:
@@ -27,7 +24,7 @@ class TfliteRunner:
             if not options["subgraph"]:
                 self._interpreter.allocate_tensors()
         except RuntimeError as error:
-            if _LACKS_AN_OP.search(str(error)):  # otherwise the default size of an open dim may be too small
+            if "unresolved custom op" in str(error):  # or else the default size of an open dim is too small
                 raise
 
     def run(self, feed: Arrays) -> Arrays:
@@ -43,6 +40,20 @@ class TfliteRunner:
         for name, count in options.get("counted", {}).items():  # the later rows are never written
             outputs[name][:, int(outputs[count].max()) :] = 0
         return outputs
+
+    def quantized_tensors(self, feed: Arrays) -> dict[str, Quantized]:
+        """Those that the ops compute, by their names."""
+        interpreter, subgraph = self._open(keeps_all=True), self._options["subgraph"]
+        self._invoke(interpreter, feed)
+        written = {index for op in interpreter._get_ops_details() for index in op["outputs"]}
+        written.update(self._options["inputs"].values())
+        tensors = {}
+        for details in interpreter.get_tensor_details():
+            index, (scale, zero_point) = details["index"], details["quantization"]
+            if scale and index in written and details["shape"].all():
+                array = interpreter.get_tensor(index, subgraph)
+                tensors[details["name"] or str(index)] = Quantized.of(array, scale, zero_point)
+        return tensors
 
     def input_dtypes(self) -> dict[str, np.dtype[Any]]:
         inputs = self._options["inputs"].items()
@@ -61,15 +72,9 @@ class TfliteRunner:
         return interpreter._get_tensor_details(index, self._options["subgraph"])
 
     def _invoke(self, interpreter: Any, feed: Arrays) -> None:
-        # The public methods reach only the first subgraph, or else only a signature's own tensors.
-        native, subgraph = interpreter._interpreter, self._options["subgraph"]
-        inputs = {index: feed[name] for name, index in self._options["inputs"].items()}
-        for index, array in inputs.items():
-            native.ResizeInputTensor(index, np.array(array.shape, np.int32), False, subgraph)
-        native.AllocateTensors(subgraph)
-        for index, array in inputs.items():
-            native.SetTensor(index, _stored(array, self._details(interpreter, index)), subgraph)
-        native.Invoke(subgraph)
+        inputs = self._options["inputs"].items()
+        arrays = {index: _stored(feed[name], self._details(interpreter, index)) for name, index in inputs}
+        invoke(interpreter, self._options["subgraph"], arrays)
 
     def _read(self, interpreter: Any, index: int, as_real: bool) -> Array:
         array = np.asarray(interpreter.get_tensor(index, self._options["subgraph"]))
@@ -80,6 +85,17 @@ class TfliteRunner:
             return np.asarray((array.astype(np.float32) - zero_point) * scale, np.float32)
         is_widened = self._options["dequantize"] and array.dtype == np.float16
         return array.astype(np.float32) if is_widened else array
+
+
+def invoke(interpreter: Any, subgraph: int, inputs: Mapping[int, Array]) -> None:
+    """The public methods reach only the first subgraph, or else only a signature's own tensors."""
+    native = interpreter._interpreter
+    for index, array in inputs.items():
+        native.ResizeInputTensor(index, np.array(array.shape, np.int32), False, subgraph)
+    native.AllocateTensors(subgraph)
+    for index, array in inputs.items():
+        native.SetTensor(index, np.asarray(array, order="C"), subgraph)
+    native.Invoke(subgraph)
 
 
 def _stored(array: Array, details: Mapping[str, Any]) -> Array:

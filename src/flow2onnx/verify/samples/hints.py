@@ -1,154 +1,209 @@
 """What values each input is meant to hold, as told by the ops that it leads to."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from flow2onnx.readers.source import Ref, SourceModel, SourceNode
-from flow2onnx.verify.runners import Array
+from flow2onnx.readers.source import Ref, SourceInput, SourceModel, SourceNode
+from flow2onnx.verify.samples.uses import Use, Uses
+from flow2onnx.verify.samples.vocabularies import MOST_KEYS, keys_of_lookup, table_keys
 
-# Ops that hand on values unchanged, or nearly so.
-_PASS_FIRST_INPUT = frozenset(
-    """Identity Cast Reshape ExpandDims Squeeze Unsqueeze Transpose StridedSlice Slice Tile BroadcastTo Expand
-    Flatten Unpack SplitV Pad PadV2 ReverseV2 Gather GatherV2 EnsureShape StopGradient PlaceholderWithDefault
-    Switch Enter TensorListFromTensor TensorListGetItem ReadVariableOp ResizeBilinear StringLower Substr
-    StaticRegexReplace StringStrip Unique DequantizeLinear""".split()
-)
-_PASS_ANY_INPUT = ("ConcatV2", "Concat", "Pack", "Split", "Select", "SelectV2", "Where")
-_ROLES = {
-    **dict.fromkeys([("Reshape", 1)], "shape"),
-    **dict.fromkeys([("LowerBound", 0), ("UpperBound", 0)], "sorted"),
+COMPARISONS = "Equal NotEqual Greater GreaterEqual GreaterOrEqual Less LessEqual LessOrEqual".split()
+SUPPRESSIONS = ["CombinedNonMaxSuppression", *(f"NonMaxSuppression{v}" for v in ("", "V2", "V3", "V4", "V5"))]
+ROUNDINGS = ("Floor", "Ceil", "Round", "Rint")
+_ROLES = {  # by op and position
+    ("Reshape", 1): "shape",
+    ("CropAndResize", 1): "unit",
+    ("StringSplit", 0): "sentences",
+    ("StringSplitV2", 0): "sentences",
+    ("StringToNumber", 0): "numerals",
+    ("RealDiv", 1): "divisor",
+    ("RaggedTensorToTensor", 3): "row splits",
+    **{(op, 0): "row splits" for op in ("RaggedTensorToSparse", "RaggedTensorToVariant", "RaggedGather")},
+    **{(op, 0): "boxes" for op in SUPPRESSIONS},
+    **{(op, 1): "unit" for op in SUPPRESSIONS},
+    **{(op, 0): "sorted" for op in ("LowerBound", "UpperBound")},
     **{(f"Segment{kind}", 1): "sorted" for kind in ("Sum", "Mean", "Max", "Min", "Prod")},
     **{(f"SparseSegment{kind}", 2): "sorted" for kind in ("Sum", "Mean", "SqrtN")},
-    **dict.fromkeys([("CropAndResize", 1), ("CombinedNonMaxSuppression", 1)], "unit"),
-    **dict.fromkeys([("StringSplit", 0), ("StringSplitV2", 0)], "sentences"),
-    **dict.fromkeys([("StringToNumber", 0)], "numerals"),
     **dict.fromkeys([("SpaceToBatchND", 2), ("BatchToSpaceND", 2), ("Pad", 1), ("PadV2", 1)], "counts"),
 }
+_SPECIAL_VALUES = {"IsNan": [math.nan], "IsNaN": [math.nan], "IsInf": [math.inf, -math.inf]}
+_SPECIAL_VALUES["IsFinite"] = [math.nan, math.inf, -math.inf]
 _GATHERS = ("Gather", "GatherV2", "ResourceGather")
-_VOCABULARY_LINES = 1000
+_TAKES_IDS = re.compile("Mod$|^FloorDiv$|^Bitwise|Shift$|^AsString$|^LookupTableFind|^Unique|Cross|Equal$")
+_TAKES_SIZES = re.compile("^(Range|Fill|Tile|LoopCond|(Stateless)?While|Resize.*)$")
+_SUMS = re.compile("^(Sum|Mean|Cumsum|EuclideanNorm|L2Loss|Reduce(Sum|Mean|L2)|CumSum|GlobalAveragePool)$")
+_MIXES_FEATURES = re.compile("Conv|MatMul|Gemm|Einsum")
+_MASK_SCALE = 1e3  # from this size on, a term that is added to scores is meant to rule some out
+_MOST_THRESHOLDS = 16
+
+
+class Threshold(NamedTuple):
+    value: float
+    is_exact: bool  # the input itself is compared, so even a value right on it must fall the same way
 
 
 @dataclass
 class Hint:
-    roles: set[str] = field(default_factory=set)  # those of _ROLES, and integer, number, pixels
+    roles: set[str] = field(default_factory=set)  # those of _ROLES, and those that `_roles` gives
     limit: int | None = None  # an index must stay below this
     keys: list[Any] = field(default_factory=list)  # what the model looks the values up in
+    thresholds: list[Threshold] = field(default_factory=list)  # what it compares them with
+    special: list[float] = field(default_factory=list)  # NaN and infinities, if it tests for them
+    sizes: list[tuple[int | None, int]] = field(
+        default_factory=list
+    )  # an axis, and a size it is compared with
+    sparse_ops: list[SourceNode] = field(default_factory=list)  # those that it is a part of an operand of
+    sparse_sizes: list[int] = field(default_factory=list)  # the dims of their constant operands
 
 
 def find_hints(source: SourceModel) -> dict[str, Hint]:
     """`source` must have its calls inlined."""
-    uses = _Uses(source.nodes)
-    return {i.name: uses.hint(i.ref, i.dtype) for i in source.inputs}
+    uses = Uses(source.nodes)
+    return {i.name: _hint(uses, i) for i in source.inputs}
 
 
-class _Uses:
-    def __init__(self, nodes: Mapping[str, SourceNode]) -> None:
-        self._nodes = nodes
-        self._by_node: dict[str, list[tuple[int, SourceNode, int]]] = defaultdict(list)
-        for node in nodes.values():
-            for position, ref in enumerate(node.inputs):
-                self._by_node[ref.node].append((ref.output, node, position))
+def is_cast_to_integer(node: SourceNode) -> bool:
+    source, target = (np.dtype(node.attrs.get(key)) for key in ("SrcT", "DstT"))
+    return node.op == "Cast" and source.kind == "f" and target.kind in "iu"
 
-    def hint(self, ref: Ref, dtype: np.dtype[Any]) -> Hint:
-        hint = Hint()
-        for node, position in self._reached(ref):
-            op = node.op
-            if role := _ROLES.get((op, position)):
-                hint.roles.add(role)
-            if op == "Cast":
-                hint.roles.add("integer" if np.dtype(node.attrs.get("DstT")).kind in "iu" else "number")
-            elif op in _GATHERS and position == 1 and (rows := self._rows(node)):
-                hint.limit = min(rows, hint.limit or rows)
-            elif op == "OneHot" and position == 0 and (depth := self._constant(node, 1)) is not None:
-                hint.keys += range(-1, min(int(depth.flat[0]), _VOCABULARY_LINES) + 1)
-            elif op.startswith("LookupTableFind") and position == 1:
-                hint.keys += self._keys(node)
-            elif "keys" in node.attrs:
-                hint.keys += node.attrs["keys"]
-            elif op in ("Equal", "NotEqual") and dtype.hasobject:
-                other = self._constant(node, 1 - position)
-                hint.keys += [] if other is None else list(other.flat)
-            elif op in ("Mul", "RealDiv", "Div", "Sub") and self._scales_pixels(node, position):
-                hint.roles.add("pixels")
-        if dtype.hasobject and (not hint.keys or "sentences" in hint.roles):
-            hint.keys += [key for node in self._nodes.values() for key in self._filled(node)]
-        hint.keys = [key for key in hint.keys if isinstance(key, str) == dtype.hasobject]
-        return hint
 
-    def _reached(self, start: Ref) -> Iterator[tuple[SourceNode, int]]:
-        """Each use of the values, wherever they were moved."""
-        pending: list[tuple[str, int | None]] = [start]
-        seen = set(pending)
-        while pending:
-            name, wanted = pending.pop()
-            for output, node, position in self._by_node[name]:
-                if wanted in (None, output):
-                    yield node, position
-                    onward = (node.name, position if node.op == "IdentityN" else None)
-                    moves = node.op in (*_PASS_ANY_INPUT, "IdentityN") or (
-                        node.op in _PASS_FIRST_INPUT and position == 0
-                    )
-                    if moves and onward not in seen:
-                        seen.add(onward)
-                        pending.append(onward)
+def _hint(uses: Uses, source: SourceInput) -> Hint:
+    hint, is_text = Hint(), source.dtype.hasobject
+    for use in uses.of(source.ref):
+        hint.roles.update(_roles(uses, use))
+        hint.special += _SPECIAL_VALUES.get(use.node.op, ())
+        hint.thresholds += _thresholds(uses, use)
+        if use.is_direct:
+            _add_lookups(hint, uses, use, is_text)
+        if use.node.op == "Shape":
+            hint.sizes += _compared_sizes(uses, use.node)
+    if is_text and (not hint.keys or "sentences" in hint.roles):
+        hint.keys += [key for node in uses.nodes.values() for key in table_keys(uses, node)]
+    if source.dtype.kind == "f" and source.shape == () and _sets_sizes(uses, source.ref):
+        hint.roles.add("sets sizes")
+    hint.keys = [key for key in hint.keys if isinstance(key, str) == is_text]
+    hint.thresholds = list(dict.fromkeys(hint.thresholds))[:_MOST_THRESHOLDS]
+    hint.sizes = list(dict.fromkeys(hint.sizes))
+    return hint
 
-    def _origin(self, user: SourceNode, position: int) -> SourceNode | None:
-        node, index = user, position
-        for _ in range(1000):
-            if index >= len(node.inputs) or node.inputs[index].node not in self._nodes:
-                break
-            ref = node.inputs[index]
-            node, index = self._nodes[ref.node], ref.output
-            if (
-                node.op not in ("Identity", "IdentityN", "ReadVariableOp", "Cast", "Enter")
-                and "Dequant" not in node.op
-            ):
-                return node
-        return None
 
-    def _constant(self, user: SourceNode, position: int) -> Array | None:
-        origin = self._origin(user, position)
-        value = origin.attrs.get("value") if origin else None
-        return value if isinstance(value, np.ndarray) and value.size else None
+def _roles(uses: Uses, use: Use) -> Iterator[str]:
+    node, position, scale, offset = use
+    op = node.op
+    if (role := _ROLES.get((op, position))) and (use.is_direct or role == "boxes"):
+        yield role
+    if (
+        op in ("Add", "AddV2", "Sub")
+        and abs(scale) >= _MASK_SCALE
+        and uses.number(node, 1 - position) is None
+    ):
+        is_ruled_out_by_one = offset == 0 and (scale < 0) != (op == "Sub" and position == 1)
+        if offset == -scale or is_ruled_out_by_one:
+            yield "mask" if offset else "padding"
+    if op == "Cast" and use.is_direct:
+        yield "integer" if np.dtype(node.attrs.get("DstT")).kind in "iu" else "number"
+    if op in ("Mul", "RealDiv", "Div", "Sub") and use.is_direct and _scales_pixels(uses, use):
+        yield "pixels"
+    if op == "Shape" and any(map(_rounds, uses.downstream(node.name, _computes_sizes))):
+        yield "rounded size"
+    if _TAKES_IDS.search(op) and not _is_asserted(uses, node):
+        yield "ids"
+    if _TAKES_SIZES.search(op) and (position or op in ("Range", "Fill")):
+        yield "size"
+    if position == 0 and re.search("^Resize|Conv2D|^CropAndResize", op):
+        yield "image"
+    if position == 0 and op.startswith("Resize"):
+        yield "resized"
+    if position == 0 and _SUMS.search(op):
+        yield "summed"
 
-    def _rows(self, gather: SourceNode) -> int | None:
-        table, given = self._constant(gather, 0), self._constant(gather, 2)
-        axis = gather.attrs.get("axis", 0) if given is None else int(given.flat[0])
-        return int(table.shape[axis]) if table is not None and -table.ndim <= axis < table.ndim else None
 
-    def _scales_pixels(self, node: SourceNode, position: int) -> bool:
-        factor = self._constant(node, 1 - position)
-        if factor is None or factor.size > 4 or factor.dtype.kind != "f":
-            return False
-        size = float(np.abs(factor).max())
-        return 1 / 257 < size < 1 / 50 if node.op == "Mul" else 50 < size < 257
+def _add_lookups(hint: Hint, uses: Uses, use: Use, is_text: bool) -> None:
+    node, position, op = use.node, use.position, use.node.op
+    if op in _GATHERS and position == 1 and (rows := _rows(uses, node)):
+        hint.limit = min(rows, hint.limit or rows)
+    elif op == "OneHot" and position == 0 and (depth := uses.constant(node, 1)) is not None:
+        hint.keys += range(-1, min(int(depth.flat[0]), MOST_KEYS) + 1)
+    elif op.startswith("LookupTableFind") and position == 1:
+        hint.keys += keys_of_lookup(uses, node)
+    elif "keys" in node.attrs:
+        hint.keys += node.attrs["keys"]
+    elif op in ("Equal", "NotEqual") and is_text:
+        other = uses.constant(node, 1 - position)
+        hint.keys += [] if other is None else list(other.flat)
+    elif "Sparse" in op and not op.startswith(("SparseSegment", "SparseSoftmaxCross", "Ragged")):
+        hint.sparse_ops.append(node)
+        for operand in (uses.constant(node, n) for n in range(len(node.inputs))):
+            if operand is not None:
+                is_shape = operand.dtype.kind == "i" and operand.ndim == 1
+                hint.sparse_sizes += operand[operand > 0].tolist()[::-1] if is_shape else operand.shape
 
-    def _keys(self, lookup: SourceNode) -> list[Any]:
-        def table_of(node: SourceNode) -> object:
-            table = self._origin(node, 0)
-            return table and (table.attrs.get("shared_name") or table.name)
 
-        fillers = (node for node in self._nodes.values() if "Table" in node.op and node.inputs)
-        return [key for node in fillers if table_of(node) == table_of(lookup) for key in self._filled(node)]
+def _thresholds(uses: Uses, use: Use) -> list[Threshold]:
+    node, position, scale, offset = use
+    constants: list[Any] = []
+    if node.op in (*COMPARISONS, "Maximum", "Minimum") and not _is_asserted(uses, node):
+        constants = [uses.constant(node, 1 - position)]
+    elif node.op in ("ClipByValue", "Clip") and position == 0:
+        constants = [uses.constant(node, 1), uses.constant(node, 2)]
+    elif node.op == "Bucketize":
+        constants = [np.array(node.attrs["boundaries"])]
+    elif node.op in ("Case", "StatelessCase") and position == 0:
+        constants = [np.arange(len(node.attrs["branches"]))]
+    elif node.op == "Sign" or (node.op == "Cast" and np.dtype(node.attrs.get("DstT")).kind == "b"):
+        constants = [np.zeros(1)]
+    return [
+        Threshold((number - offset) / scale, use.is_direct)
+        for array in constants
+        if array is not None and array.dtype.kind in "iuf"
+        for number in array.flat[:_MOST_THRESHOLDS].tolist()
+        if abs(number) < 2**62  # a larger one stands for no bound
+    ]
 
-    def _filled(self, node: SourceNode) -> list[Any]:
-        """Keys that the node puts into a table, if it does that."""
-        is_filler = node.op.startswith(("InitializeTable", "LookupTableImport"))
-        if not is_filler or (keys := self._constant(node, 1)) is None:
-            return []
-        if "TextFile" in node.op:
-            lines = Path(keys.item()).read_text("utf-8", "ignore").splitlines()[:_VOCABULARY_LINES]
-            column = node.attrs.get("key_index", -2)
-            if column == -1:
-                return list(range(len(lines)))
-            words = [
-                line.split(node.attrs.get("delimiter", "\t"))[column] if column >= 0 else line
-                for line in lines
-            ]
-            return [*words, *(int(word) for word in words if word.isdecimal())]
-        return list(keys.ravel()[:: max(keys.size // _VOCABULARY_LINES, 1)].tolist())
+
+def _compared_sizes(uses: Uses, shape: SourceNode) -> Iterator[tuple[int | None, int]]:
+    for reader in uses.downstream(shape.name, lambda _: False):
+        begin = uses.number(reader, 1) if reader.op in ("StridedSlice", "Gather", "GatherV2") else None
+        for use in uses.of(Ref(reader.name)):
+            for threshold in _thresholds(uses, use) if use.node.op in COMPARISONS else ():
+                if threshold.value > 1:
+                    yield None if begin is None else int(begin), int(threshold.value)
+
+
+def _is_asserted(uses: Uses, comparison: SourceNode) -> bool:
+    """The source refuses the values on one side of such a comparison."""
+    readers = uses.downstream(comparison.name, lambda node: node.op in ("All", "Identity", "Switch"), 6)
+    return any(node.op == "Assert" for node in readers)
+
+
+def _rounds(node: SourceNode) -> bool:
+    return node.op in ROUNDINGS or is_cast_to_integer(node)
+
+
+def _computes_sizes(node: SourceNode) -> bool:
+    return node.op in "StridedSlice Unpack Pack Cast Identity Mul RealDiv Sub AddV2 Maximum Minimum".split()
+
+
+def _sets_sizes(uses: Uses, ref: Ref) -> bool:
+    reached = uses.downstream(ref.node, lambda node: not _MIXES_FEATURES.search(node.op))
+    is_counted = any(_rounds(node) or node.op == "LoopCond" for node in reached)
+    return is_counted and any(_TAKES_SIZES.search(node.op) for node in reached)
+
+
+def _rows(uses: Uses, gather: SourceNode) -> int | None:
+    table, given = uses.constant(gather, 0), uses.constant(gather, 2)
+    axis = gather.attrs.get("axis", 0) if given is None else int(given.flat[0])
+    return int(table.shape[axis]) if table is not None and -table.ndim <= axis < table.ndim else None
+
+
+def _scales_pixels(uses: Uses, use: Use) -> bool:
+    factor = uses.constant(use.node, 1 - use.position)
+    if factor is None or factor.size > 4 or factor.dtype.kind != "f":
+        return False
+    size = float(np.abs(factor).max())
+    return 1 / 257 < size < 1 / 50 if use.node.op == "Mul" else 50 < size < 257

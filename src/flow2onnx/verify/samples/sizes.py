@@ -8,9 +8,10 @@ import numpy as np
 from flow2onnx.verify.samples.values import Spec
 
 Shapes = tuple[tuple[int, ...], ...]  # one for each input
-_Named = dict[str, int]  # the size of each named dim
 
 _MOST_ELEMENTS = 2**22
+_FEW_ELEMENTS = 2**17
+_PHOTOS = ((375, 500), (427, 640), (333, 500), (360, 640), (600, 400), (720, 1280))
 _COMMON = (24, 96, 224, 256, 512, 1024, 4096, 16000, 48000)
 
 
@@ -38,6 +39,93 @@ def open_length(specs: Sequence[Spec], shapes: Shapes) -> int:
     return lengths[0] if len(lengths) == 1 else 0
 
 
+def realistic(specs: Sequence[Spec], is_light: bool) -> Iterator[Shapes]:
+    """Sizes that users feed, the likeliest first. A model that `is_light` can afford larger ones."""
+    if any(spec.shape is None for spec in specs):
+        return
+    if _is_signal(specs):
+        options = [(48000,), (4096,)] if is_light else [(16000,)]
+    elif any(_open_axes(spec) > 2 for spec in specs):
+        options = [(32, 64, 96)]
+    elif any(_open_axes(spec) == 2 for spec in specs):
+        options = [(480, 640), (512, 512), (224, 256)] if is_light else [(224, 256)]
+    elif any(map(_open_axes, specs)):
+        options = [(512,), (128,)] if is_light else [(128,)]
+    else:
+        yield from (
+            _fill(specs, batch, [1]) for batch in (1000, 64) if is_light and _has_few_values(specs, batch)
+        )
+        return
+    yield from (shapes for sizes in options if _elements(shapes := _fill(specs, 1, sizes)) <= _MOST_ELEMENTS)
+
+
+def photos(specs: Sequence[Spec]) -> list[Shapes]:
+    """Common sizes. A size that is computed from floats is rounded down only at some of them."""
+    return [_fill(specs, 1, size) for size in _PHOTOS] if any(_open_axes(spec) == 2 for spec in specs) else []
+
+
+def _has_few_values(specs: Sequence[Spec], batch: int) -> bool:
+    return _elements(_fill(specs, batch, [1])) <= _FEW_ELEMENTS
+
+
+def resized(
+    specs: Sequence[Spec], shapes: Shapes, old: int, new: int, most: int = _MOST_ELEMENTS
+) -> Shapes | None:
+    """All open dims of one size get another, as they may have to agree. None if that is too much."""
+    result = tuple(
+        tuple(new if size == old and _is_open(spec, axis) else size for axis, size in enumerate(shape))
+        for spec, shape in zip(specs, shapes)
+    )
+    return result if _elements(result) <= most else None
+
+
+def open_sizes(spec: Spec, shape: tuple[int, ...]) -> dict[int, int]:
+    """By axis."""
+    return {axis: size for axis, size in enumerate(shape) if _is_open(spec, axis)}
+
+
+def staggered(specs: Sequence[Spec], shapes: Shapes) -> Shapes:
+    """With other lengths for each input, so that one length is not mistaken for another."""
+    return tuple(
+        tuple(size + n % 4 if axis and _is_open(spec, axis) else size for axis, size in enumerate(shape))
+        for n, (spec, shape) in enumerate(zip(specs, shapes))
+    )
+
+
+def by_names(specs: Sequence[Spec], shapes: Shapes) -> Shapes:
+    """Dims of one name get one size, and one that is named `a + b` gets the sum of those."""
+    named: dict[str, int] = {}
+    for spec, shape in zip(specs, shapes):
+        for dim, size in zip(spec.shape or (), shape):
+            if isinstance(dim, str):
+                named.setdefault(dim, size)
+    for dim in named:
+        parts = [part.strip() for part in dim.split("+")]
+        if all(part in named or part.isdecimal() for part in parts):
+            named[dim] = sum(named[part] if part in named else int(part) for part in parts)
+    return tuple(
+        tuple(named[dim] if isinstance(dim, str) else size for dim, size in zip(spec.shape or shape, shape))
+        for spec, shape in zip(specs, shapes)
+    )
+
+
+def _is_open(spec: Spec, axis: int) -> bool:
+    return spec.shape is None or not isinstance(spec.shape[axis], int)
+
+
+def _has_batch(spec: Spec, specs: Sequence[Spec]) -> bool:
+    dims = spec.shape or (None, None)
+    is_one_image = (
+        len(dims) == 3 and dims[2] in (1, 3, 4) and _is_open(spec, 1) and "image" in spec.hint.roles
+    )
+    return not is_one_image and (len(dims) > 1 or not _is_signal(specs))
+
+
+def _open_axes(spec: Spec) -> int:
+    """Beside the batch."""
+    return sum(_is_open(spec, axis) for axis in range(_has_batch(spec, ()), len(spec.shape or ())))
+
+
 def _is_signal(specs: Sequence[Spec]) -> bool:
     """Whether the model may take sound, of which a few values tell nothing."""
     shape = specs[0].shape if len(specs) == 1 and specs[0].dtype.kind == "f" else None
@@ -52,7 +140,7 @@ def _usual_sizes(specs: Sequence[Spec], turn: int, is_large: bool, fixed: Sequen
     if _is_signal(specs):
         lengths = (16001, 4000, 700) if is_large and rank < 2 else (403, 128, 9)
         first = tuple((length,) * 3 for length in lengths)
-    elif is_large and rank > 3:
+    elif is_large and (rank > 3 or any(_open_axes(spec) > 1 for spec in specs)):
         first = ((67, 93, 19), (96, 64, 32), (40, 33, 9))
     else:
         first = ((45, 18, 7) if rank < 4 else (13, 18, 7), (24, 15, 8), (6, 5, 3))
@@ -87,28 +175,21 @@ def _random_sizes(
         if attempt % 4 < 2:
             yield _fill(specs, batch, sizes)
         else:
-            named: dict[str, int] = {}
             yield tuple(
-                _fill([spec], batch if attempt % 8 < 4 else draw(choices)[0], draw(choices), named=named)[0]
+                _fill([spec], batch if attempt % 8 < 4 else draw(choices)[0], draw(choices))[0]
                 for spec in specs
             )
 
 
-def _fill(
-    specs: Sequence[Spec], batch: int, sizes: Sequence[int], rank: int = 2, named: _Named | None = None
-) -> Shapes:
+def _fill(specs: Sequence[Spec], batch: int, sizes: Sequence[int], rank: int = 2) -> Shapes:
     """The first axis is the batch. The other open dims of each input take `sizes` in turn."""
-    named = {} if named is None else named
     shapes = []
     for spec in specs:
-        dims = [None] * rank if spec.shape is None else spec.shape
-        has_batch = len(dims) > 1 or not _is_signal(specs)
         others, shape = itertools.cycle(sizes), []
-        for axis, dim in enumerate(dims):
+        for axis, dim in enumerate([None] * rank if spec.shape is None else spec.shape):
             if isinstance(dim, int):
                 shape.append(dim)
-                continue
-            size = batch if axis == 0 and has_batch else next(others)
-            shape.append(named.setdefault(dim, size) if dim else size)
+            else:
+                shape.append(batch if axis == 0 and _has_batch(spec, specs) else next(others))
         shapes.append(tuple(shape))
     return tuple(shapes)

@@ -14,6 +14,7 @@ from flow2onnx.verify.samples.hints import Hint
 FLOAT_STYLES = ("normal", "texture", "large", "small", "unit", "pixels", "texture", "pixels")
 _RANGES = {"positive": (1, 6), "signed": (-9, 10), "counts": (0, 3), "factors": (1, 4), "bits": (0, 2)}
 _RANGES |= {"zero": (0, 1), "one": (1, 2), "larger": (6, 13)}
+_FRACTIONS = {"least size": (16, 40), "ratio": (0.5, 0.8)}  # of a number that sets the sizes of tensors
 _WORDS = ("the", "Quick", "brown", "fox", "naïve", "42")
 
 
@@ -31,15 +32,24 @@ class Spec:
         return self.shape is None or not all(isinstance(dim, int) for dim in self.shape)
 
 
-def integer_styles(spec: Spec, others: Sequence[Spec]) -> list[str]:
-    """The likeliest first. Empty for an input that holds no integers."""
+def own_styles(spec: Spec, others: Sequence[Spec]) -> list[str]:
+    """The likeliest first. Empty for an input that takes one of `FLOAT_STYLES`, or has no styles."""
     hint, rank = spec.hint, len(spec.shape or ())
     is_looked_up = bool(hint.limit or hint.keys)
+    masks = [role for role in ("mask", "padding") if role in hint.roles and rank]
+    if spec.dtype.kind == "f" and "sets sizes" in hint.roles:
+        return ["least size" if "divisor" in hint.roles else "ratio", "ratio", "positive", "larger"]
+    if spec.dtype.kind == "f" and masks and not spec.grid:
+        return masks
     holds_ids = spec.dtype.kind == "f" and is_looked_up and "integer" in hint.roles
     if spec.dtype.kind not in "iu" and not holds_ids:
         return []
     has_ids = any(other.hint.limit and len(other.shape or ()) == rank for other in others)
-    if is_looked_up:
+    if masks:
+        first = masks
+    elif "row splits" in hint.roles and rank == 1:
+        first = ["row splits"]
+    elif is_looked_up:
         first = ["indices" if hint.limit else "keys", "no padding"]
     elif "shape" in hint.roles:
         first = ["shape"]
@@ -64,11 +74,13 @@ def make(rng: np.random.Generator, spec: Spec, shape: tuple[int, ...], style: st
     elif spec.dtype.hasobject:
         values = _strings(rng, spec.hint, shape)
     elif spec.dtype.kind == "b" and len(shape) > 1:
-        values = _mask(rng, shape)
+        values = _mask(rng, shape) ^ ("padding" in spec.hint.roles)
     elif spec.dtype.kind == "b":
         values = np.asarray(rng.random(shape) < 0.6 if shape else style == "true")
-    elif style in FLOAT_STYLES:
-        values = _floats(rng, shape, "unit" if "unit" in spec.hint.roles else style)
+    elif style in _FRACTIONS:
+        values = np.asarray(rng.uniform(*_FRACTIONS[style], shape))
+    elif style in (*FLOAT_STYLES, "photo"):
+        values = _floats(rng, spec.hint, shape, style)
     else:
         values = _integers(rng, spec, shape, style, total)
     array = np.asarray(values, object) if spec.dtype.hasobject else np.asarray(values).astype(spec.dtype)
@@ -77,7 +89,7 @@ def make(rng: np.random.Generator, spec: Spec, shape: tuple[int, ...], style: st
 
 def _texture(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     """Patches and tints, of about unit variance. A network that averages sees all white noise alike."""
-    values = rng.standard_normal(shape)
+    values = np.asarray(rng.standard_normal(shape))
     if len(shape) < 3:
         return values
     values *= rng.uniform(0.1, 0.6)
@@ -88,14 +100,27 @@ def _texture(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     return values
 
 
-def _floats(rng: np.random.Generator, shape: tuple[int, ...], style: str) -> Array:
-    if style == "unit":
-        return rng.uniform(0.02, 1, shape)
+def _floats(rng: np.random.Generator, hint: Hint, shape: tuple[int, ...], style: str) -> Array:
+    if "boxes" in hint.roles and shape[-1:] == (4,):
+        return _boxes(rng, shape)
+    if style == "unit" or "unit" in hint.roles:
+        return np.asarray(rng.uniform(0.02, 1, shape))
+    if style == "photo":  # overexposed if it is summed, since equal terms make a sum's rounding errors add up
+        pixels = np.clip((330 if "summed" in hint.roles else 128) + 60 * _texture(rng, shape), 0, 254.7)
+        return np.asarray(pixels if "pixels" in hint.roles else pixels / 255)
     if style == "pixels":
         return np.asarray(np.clip(128 + 60 * _texture(rng, shape), 0, 255))
     if style == "texture":
         return _texture(rng, shape)
     return rng.standard_normal(shape) * {"normal": 1, "large": 8, "small": 0.02}[style]
+
+
+def _boxes(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Around a few objects, and so with overlaps of every degree."""
+    count = math.prod(shape[:-1])
+    centres, halves = rng.uniform(0.25, 0.75, (3, 2)), rng.uniform(0.1, 0.2, (3, 2))
+    objects = np.hstack([centres - halves, centres + halves])[rng.integers(3, size=count)]
+    return np.asarray(objects + rng.uniform(-0.09, 0.09, (count, 4)) * rng.random((count, 1))).reshape(shape)
 
 
 def _mask(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
@@ -110,7 +135,9 @@ def _integers(rng: np.random.Generator, spec: Spec, shape: tuple[int, ...], styl
     limit = spec.hint.limit or 6
     match style:
         case "indices":  # zero is often the padding
-            return rng.integers(0, limit, shape) * (rng.random(shape) > 0.15)
+            ids = np.asarray(rng.integers(0, limit, shape) * (rng.random(shape) > 0.15))
+            ids.flat[1:2] = limit - 1
+            return ids
         case "no padding":
             return rng.integers(min(1, limit - 1), limit, shape)
         case "keys":
@@ -118,6 +145,12 @@ def _integers(rng: np.random.Generator, spec: Spec, shape: tuple[int, ...], styl
             return np.where(rng.random(shape) < 0.8, known, rng.integers(0, 1000, shape))
         case "mask":
             return _mask(rng, shape)
+        case "padding":
+            return ~_mask(rng, shape)
+        case "row splits":  # of as many values as there are splits, since all inputs get one batch size
+            splits = np.sort(rng.integers(0, shape[0] + 1, shape))
+            splits[:1], splits[-1:] = 0, shape[0]
+            return splits
         case "full":
             info = np.iinfo(spec.dtype)
             share = np.clip(0.5 + _texture(rng, shape) * rng.uniform(0.1, 0.35), 0, 1)

@@ -7,6 +7,7 @@ import importlib.metadata
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import chdir, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Protocol
@@ -28,6 +29,7 @@ class Program:
     outputs: Mapping[str, str]
     steps: Sequence[Sequence[str]] = ()  # nodes to run once, one group after the other
     paths: Mapping[str, str] = field(default_factory=dict)  # the file names that some tensors are fed
+    folder: str | None = None  # where the steps run, if not in the current one
 
 
 class Session(Protocol):
@@ -58,12 +60,14 @@ class TensorFlowRunner:
         self._session = library()(program.graph_def, program.config, op_libraries)
         self._inputs, self._outputs, self._steps = program.inputs, program.outputs, program.steps
         self._paths = {tensor: np.array(path, object) for tensor, path in program.paths.items()}
+        self._folder = program.folder
         self.reset()
 
     def reset(self) -> None:
         """Restore the variables and fill the tables."""
-        for targets in self._steps:
-            self.evaluate({}, [], targets)
+        with chdir(self._folder) if self._folder else nullcontext():
+            for targets in self._steps:
+                self.evaluate({}, [], targets)
 
     def run(self, feed: Arrays) -> Arrays:
         tensors = {self._inputs[name]: array for name, array in feed.items()}

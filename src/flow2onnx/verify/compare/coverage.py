@@ -1,0 +1,109 @@
+"""Measuring what the samples exercise in the file, and searching for samples that exercise more."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from flow2onnx.verify.instruments import COVERAGE
+from flow2onnx.verify.models.candidate import Candidate
+from flow2onnx.verify.models.reference import LARGE_WEIGHTS, Reference
+from flow2onnx.verify.runners import Array, Arrays
+from flow2onnx.verify.runners.child_process import Child, Crashed, RunError, Stopped
+from flow2onnx.verify.runners.onnxruntime import Model
+from flow2onnx.verify.samples.hints import COMPARISONS, SUPPRESSIONS
+from flow2onnx.verify.samples.search import Sample, Sampler
+from flow2onnx.verify.samples.variations import varied
+from flow2onnx.verify.verdict import Coverage, Verdict
+
+_DECISIONS = frozenset(
+    [*COMPARISONS, *SUPPRESSIONS, *"If StatelessIf Case StatelessCase Switch Where".split()]
+)
+_PATIENCE = 40  # tries in a row that come no closer to any event
+_MOST_TRIES = 200
+_MOST_FOUND = 8
+_MOST_SECONDS = 3.0  # a safeguard: the counts above end the search of a model that is not slow
+_MOST_VARIED = 2**17  # elements of a feed
+
+
+def is_worth_measuring(reference: Reference) -> bool:
+    """In a large network without comparisons or branches, every node runs on every input."""
+    return not reference.is_large or reference.find(lambda node: node.op in _DECISIONS) is not None
+
+
+class CoverageSearch:
+    """Takes over `child`. Raises `RunError` if the file cannot be instrumented."""
+
+    def __init__(self, child: Child, model: Model, candidate: Candidate, reference: Reference) -> None:
+        child.load(COVERAGE, model, LARGE_WEIGHTS)
+        self._child, self._candidate, self._limits = child, candidate, reference.limits
+        self._is_searchable: Array = child.call("searchable")
+        self._happened = np.zeros(len(self._is_searchable), bool)
+        self._best = np.full(len(self._happened), -np.inf)
+        self._closest: dict[int, Arrays] = {}  # the feed with each event's best score
+
+    def measure(self, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            if not self._happened.all():
+                scores = self._scores(sample.feed)
+                self._happened |= scores > 0
+                if sample.size <= _MOST_VARIED:
+                    self._keep_if_closer(sample.feed, scores)
+
+    def search(self, sampler: Sampler) -> list[Sample]:
+        """Hill climbing on the file alone. The source runs only on a feed that brings about a new event."""
+        rng, found = np.random.default_rng(2), list[Sample]()
+        deadline = time.monotonic() + _MOST_SECONDS
+        last_progress = 0
+        for number in range(_MOST_TRIES // (10 if sampler.is_large else 1)):
+            wanted = [
+                int(n) for n in np.flatnonzero(~self._happened & self._is_searchable) if n in self._closest
+            ]
+            is_spent = number - last_progress > _PATIENCE or time.monotonic() > deadline
+            if not wanted or is_spent or len(found) == _MOST_FOUND:
+                break
+            reached = [n for n in wanted if self._best[n] > -1e38] or wanted  # whose node has run
+            event = reached[number % len(reached)]
+            feed = varied(sampler, self._closest[event], min(-self._best[event], 1e9), rng)
+            try:
+                scores = self._scores(feed)
+            except (Crashed, Stopped):
+                break
+            except RunError:
+                continue
+            if (scores[~self._happened] > 0).any():
+                if not (sample := sampler.attempt(feed)):
+                    continue
+                found.append(sample)
+                self._happened |= scores > 0
+                last_progress = number
+            if self._keep_if_closer(feed, scores):
+                last_progress = number
+        return found
+
+    def summary(self) -> Coverage:
+        coverage: Coverage = self._child.call("summary", self._happened)
+        return coverage
+
+    def _scores(self, feed: Arrays) -> Array:
+        scores: Array = self._child.call("run", self._candidate.file_feed(feed), limits=self._limits)
+        return scores
+
+    def _keep_if_closer(self, feed: Arrays, scores: Array) -> bool:
+        """Whether it comes much closer to an event. One that does as well is kept too, to cross plateaus."""
+        is_much_closer = (scores > self._best / 2) & ~self._happened
+        self._closest |= dict.fromkeys(np.flatnonzero(scores >= self._best).tolist(), feed)
+        self._best = np.maximum(self._best, scores)
+        return bool(is_much_closer.any())
+
+
+def with_coverage(verdict: Verdict, coverage: Coverage | None) -> Verdict:
+    if not (coverage and coverage.missed):
+        return replace(verdict, coverage=coverage)
+    note = f"not exercised: {coverage.missed[0]}"
+    if more := coverage.missed_events - 1:
+        note += f", and {more} more of {coverage.events} events (--report lists them)"
+    if coverage.idle_nodes:
+        note += f"; {coverage.idle_nodes} of {coverage.nodes} nodes influenced no output"
+    return replace(verdict, coverage=coverage, notes=(*verdict.notes, note))

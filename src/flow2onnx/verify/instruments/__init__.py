@@ -1,0 +1,9 @@
+"""Runners of an ONNX file that was changed to show what happens inside it.
+
+They import the `onnx` package, so only child processes import them, by the names below. Of the verifier,
+they import only the runners and the verdict.
+"""
+
+COVERAGE = f"{__name__}.coverage:CoverageRunner"
+FILTERS = f"{__name__}.filters:FilterRunner"
+QUANTIZED_TENSORS = f"{__name__}.quantized_tensors:QuantizedRunner"

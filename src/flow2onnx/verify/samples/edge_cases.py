@@ -1,0 +1,128 @@
+"""Samples for what noise never reaches: the values and sizes that the graph singles out, and real sizes."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from flow2onnx.verify.runners import Array, Arrays
+from flow2onnx.verify.samples import sizes
+from flow2onnx.verify.samples.search import Choice, Sample, Sampler
+from flow2onnx.verify.samples.values import Spec
+
+_MOST_ROUNDS = 12  # of samples for the thresholds of inputs that are too small to hold them all at once
+_MOST_SIZES = 4
+_MOST_OUTPUT = 2**23  # elements
+
+
+def edge_cases(sampler: Sampler, is_light: bool) -> Iterator[Sample]:
+    """Varies the samples that `sampler` has made. Those that the source refuses are left out."""
+    rng = np.random.default_rng(1)
+    choice, base = sampler.accepted[0]
+    for feed in _feeds(sampler, base.feed, rng):
+        yield from _first_accepted(sampler, [feed])
+    for choices in _around_compared_sizes(sampler, choice):
+        yield from _first_accepted(sampler, (sampler.draw(each, rng) for each in choices))
+    if any(spec.has_open_dims for spec in sampler.specs):
+        yield from _realistic(sampler, is_light, rng)
+
+
+def _first_accepted(sampler: Sampler, feeds: Iterable[Arrays]) -> list[Sample]:
+    return next(([sample] for feed in feeds if (sample := sampler.attempt(feed))), [])
+
+
+def _feeds(sampler: Sampler, base: Arrays, rng: np.random.Generator) -> Iterator[Arrays]:
+    specs = [spec for spec in sampler.specs if sampler.may_change(spec) and base[spec.name].size]
+    edges = {spec.name: values for spec in specs if (values := _edge_values(spec))}
+    rounds = max((math.ceil(3 * len(values) / base[name].size) for name, values in edges.items()), default=0)
+    rounds = min(rounds, max(map(len, edges.values()), default=0), 2 if sampler.is_large else _MOST_ROUNDS)
+    changes = [
+        {
+            name: _sprinkled(rng, base[name], values[n % len(values) :: rounds])
+            for name, values in edges.items()
+        }
+        for n in range(rounds)
+    ]
+    for spec in specs:  # one at a time, as the source may refuse one and take another
+        if spec.dtype.kind == "f":
+            nan = [value for value in spec.hint.special if math.isnan(value)][:1]
+            infinities = sorted({value for value in spec.hint.special if math.isinf(value)})
+            changes += [
+                {spec.name: _sprinkled(rng, base[spec.name], each)} for each in (nan, infinities) if each
+            ]
+    if ids := [spec for spec in specs if _takes_large_ids(spec)]:
+        changes.append({spec.name: _large_ids(rng, base[spec.name]) for spec in ids})
+    return (sampler.repaired(base | change) for change in changes)
+
+
+def _edge_values(spec: Spec) -> list[float]:
+    """Each threshold, then its neighbours on both sides."""
+    thresholds = spec.hint.thresholds
+    if spec.dtype.kind == "f":
+        low, high = (float(end) for end in (np.finfo(spec.dtype).min, np.finfo(spec.dtype).max))
+        values = [value for value, is_exact in thresholds if is_exact]
+        values += [value + side * max(abs(value), 0.01) / 50 for value, _ in thresholds for side in (1, -1)]
+    else:
+        low, high = np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max
+        if spec.hint.limit:
+            low, high = 0, spec.hint.limit - 1
+        values = [round(value) + side for side in (0, 1, -1) for value, _ in thresholds]
+    return list(dict.fromkeys(value for value in values if low <= value <= high))
+
+
+def _sprinkled(rng: np.random.Generator, array: Array, values: list[float]) -> Array:
+    """A third of the elements take the values in turn. Some whole rows take one, as padding does."""
+    result = array.copy()
+    places = rng.permutation(array.size)[: max(array.size // 3, len(values))]
+    result.flat[places] = np.resize(np.array(values, array.dtype), len(places))
+    if array.ndim > 1 and len(rows := result.reshape(-1, array.shape[-1])) > 2:
+        chosen = rng.permutation(len(rows))[: math.ceil(len(rows) / 4)]
+        rows[chosen] = np.resize(np.array(values, array.dtype), len(chosen))[:, None]
+    return result
+
+
+def _takes_large_ids(spec: Spec) -> bool:
+    is_wide = spec.dtype.kind in "iu" and spec.dtype.itemsize >= 4
+    return is_wide and "ids" in spec.hint.roles and "size" not in spec.hint.roles and not spec.hint.limit
+
+
+def _large_ids(rng: np.random.Generator, array: Array) -> Array:
+    """Beyond 32 bits, or beyond what a float32 holds exactly."""
+    bits = 8 * array.dtype.itemsize
+    exponents = rng.integers(33 if bits == 64 else 25, bits - 2, array.shape)
+    return np.asarray(rng.integers(1 << exponents, 2 << exponents), array.dtype)
+
+
+def _around_compared_sizes(sampler: Sampler, choice: Choice) -> Iterator[list[Choice]]:
+    """Right at each size that a dim is compared with, and above. Each list holds alternatives."""
+    wanted = [
+        (old, size)
+        for spec, shape in zip(sampler.specs, choice.shapes)
+        for compared, size in spec.hint.sizes
+        for axis, old in sizes.open_sizes(spec, shape).items()
+        if compared is None or compared % len(shape) == axis
+    ]
+    for old, size in list(dict.fromkeys(wanted))[: 1 if sampler.is_large else _MOST_SIZES]:
+        for options in ([size], [size + 1, (size // 32 + 1) * 32]):  # strides may refuse an odd size
+            plans = (sizes.resized(sampler.specs, choice.shapes, old, new) for new in options)
+            yield [choice._replace(shapes=shapes) for shapes in plans if shapes]
+
+
+def _realistic(sampler: Sampler, is_light: bool, rng: np.random.Generator) -> Iterator[Sample]:
+    specs, (choice, _) = sampler.specs, sampler.accepted[0]
+    if any(spec.hint.roles & {"image", "pixels", "summed"} for spec in specs):
+        choice = choice._replace(floats="photo")
+    # Where the outputs grow with the inputs, this many come to each element of these.
+    ratios = [
+        sum(y.size for y in sample.expected.values()) / max(sample.size, 1) for _, sample in sampler.accepted
+    ]
+    growth = min(ratios) if max(ratios) < 2 * min(ratios) else 0
+
+    def feeds(plans: Iterable[sizes.Shapes]) -> Iterator[Arrays]:
+        fitting = (shapes for shapes in plans if growth * sum(map(math.prod, shapes)) <= _MOST_OUTPUT)
+        return (sampler.draw(choice._replace(shapes=shapes), rng) for shapes in fitting)
+
+    yield from _first_accepted(sampler, feeds(sizes.realistic(specs, is_light)))
+    if any("rounded size" in spec.hint.roles and "resized" in spec.hint.roles for spec in specs):
+        for feed in feeds(sizes.photos(specs)[: 3 if sampler.is_large else None]):
+            yield from _first_accepted(sampler, [feed])
