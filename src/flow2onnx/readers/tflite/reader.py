@@ -84,6 +84,7 @@ def _source_model(
         "cut": is_cut_inside or not set(chosen.values()) <= set(subgraph.outputs),
         "state": state_names,
         "counted": _counted(scope, chosen),
+        "has_flex_ops": any(o.name.startswith("Flex") for s in program.file.subgraphs for o in s.operators),
         **_quantization(scope, plain_inputs | chosen),
     }
     provenance = Provenance("tflite", path, options, [path])
