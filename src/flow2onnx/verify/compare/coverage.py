@@ -28,8 +28,9 @@ _MOST_VARIED = 2**17  # elements of a feed
 
 
 def is_worth_measuring(reference: Reference) -> bool:
-    """In a large network without comparisons or branches, every node runs on every input."""
-    return not reference.is_large or reference.find(lambda node: node.op in _DECISIONS) is not None
+    """Without comparisons or branches every node runs on every input. Only a Relu or a Clip can mute it."""
+    is_small = reference.is_light and not reference.tolerance.steps
+    return is_small or reference.find(lambda node: node.op in _DECISIONS) is not None
 
 
 class CoverageSearch:
@@ -38,6 +39,7 @@ class CoverageSearch:
     def __init__(self, child: Child, model: Model, candidate: Candidate, reference: Reference) -> None:
         child.load(COVERAGE, model, LARGE_WEIGHTS)
         self._child, self._candidate, self._limits = child, candidate, reference.limits
+        self._most_tries = _MOST_TRIES if reference.is_light else _MOST_TRIES // 10
         self._is_searchable: Array = child.call("searchable")
         self._happened = np.zeros(len(self._is_searchable), bool)
         self._best = np.full(len(self._happened), -np.inf)
@@ -56,7 +58,7 @@ class CoverageSearch:
         rng, found = np.random.default_rng(2), list[Sample]()
         deadline = time.monotonic() + _MOST_SECONDS
         last_progress = 0
-        for number in range(_MOST_TRIES // (10 if sampler.is_large else 1)):
+        for number in range(self._most_tries):
             wanted = [
                 int(n) for n in np.flatnonzero(~self._happened & self._is_searchable) if n in self._closest
             ]

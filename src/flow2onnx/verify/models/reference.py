@@ -22,6 +22,7 @@ from flow2onnx.verify.samples.values import Spec
 from flow2onnx.verify.tolerances import BFLOAT16, FULL, HALF, QUANTIZED, Tolerance
 
 LARGE_WEIGHTS = 2**20  # elements
+_LIGHT_WEIGHTS = 2**17
 _LARGE_INPUTS = 2**15
 _SHORT_SECONDS, _LONG_SECONDS = 30.0, 600.0
 _LEAST_MEMORY = 2**29
@@ -63,6 +64,11 @@ class Reference:
     @property
     def is_large(self) -> bool:
         return self.weights > LARGE_WEIGHTS or self.least_input > _LARGE_INPUTS
+
+    @property
+    def is_light(self) -> bool:
+        """Whether a photo or a long sequence takes no longer than TensorFlow does to load."""
+        return self.weights <= _LIGHT_WEIGHTS and not self.is_large
 
     @property
     def limits(self) -> Limits:

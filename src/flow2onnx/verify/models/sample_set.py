@@ -8,10 +8,8 @@ from flow2onnx.verify.models import safety
 from flow2onnx.verify.models.reference import Reference
 from flow2onnx.verify.runners import Arrays
 from flow2onnx.verify.runners.child_process import RunError
-from flow2onnx.verify.samples.edge_cases import edge_cases
+from flow2onnx.verify.samples.edge_cases import edge_cases, realistic
 from flow2onnx.verify.samples.search import Relation, Sample, Sampler
-
-_LIGHT_WEIGHTS = 2**17  # up to here, a photo or a long sequence takes no longer than loading TensorFlow
 
 
 class SampleSet:
@@ -30,8 +28,14 @@ class SampleSet:
             raise RunError(
                 f"{reference.name} took none of the inputs that were tried ({error}): pass --sample-inputs"
             ) from error
-        is_light = reference.weights <= _LIGHT_WEIGHTS and not reference.is_large
-        self.edge_cases = list(edge_cases(self.sampler, is_light)) if self.sampler else []
+        self.edge_cases = list(edge_cases(self.sampler)) if self.sampler else []
+        # Quantization errs at random, so among very many values some would be past any fair tolerance.
+        if (
+            self.sampler
+            and any(spec.has_open_dims for spec in reference.specs)
+            and not reference.tolerance.steps
+        ):
+            self.edge_cases += realistic(self.sampler, reference.is_light)
 
     def spares(self) -> Iterator[Sample]:
         """For when the first samples show too little."""

@@ -1,1 +1,1 @@
-"""Making inputs that the source accepts. Of the verifier, it imports only the runners."""
+"""Making inputs that the source accepts. Of the verifier, it imports only runners and tolerances."""

@@ -9,13 +9,16 @@ from flow2onnx.verify.runners import Array, Arrays
 from flow2onnx.verify.samples import sizes
 from flow2onnx.verify.samples.search import Choice, Sample, Sampler
 from flow2onnx.verify.samples.values import Spec
+from flow2onnx.verify.tolerances import ABSENT
 
 _MOST_ROUNDS = 12  # of samples for the thresholds of inputs that are too small to hold them all at once
 _MOST_SIZES = 4
+_MOST_SETTINGS = 8  # elements of an input that holds thresholds, and no data
+_LOW_THRESHOLDS = (0.1, 1e-2, 1e-3, 1e-5, 0)
 _MOST_OUTPUT = 2**23  # elements
 
 
-def edge_cases(sampler: Sampler, is_light: bool) -> Iterator[Sample]:
+def edge_cases(sampler: Sampler) -> Iterator[Sample]:
     """Varies the samples that `sampler` has made. Those that the source refuses are left out."""
     rng = np.random.default_rng(1)
     choice, base = sampler.accepted[0]
@@ -23,8 +26,23 @@ def edge_cases(sampler: Sampler, is_light: bool) -> Iterator[Sample]:
         yield from _first_accepted(sampler, [feed])
     for choices in _around_compared_sizes(sampler, choice):
         yield from _first_accepted(sampler, (sampler.draw(each, rng) for each in choices))
-    if any(spec.has_open_dims for spec in sampler.specs):
-        yield from _realistic(sampler, is_light, rng)
+    yield from _with_open_filters(sampler)
+
+
+def _with_open_filters(sampler: Sampler) -> Iterator[Sample]:
+    """If an output was always empty, the thresholds that the model is fed are lowered until it is not."""
+    samples = [sample for _, sample in sampler.accepted]
+    empty = [
+        name for name in samples[0].expected if not any(s.expected.get(name, ABSENT).size for s in samples)
+    ]
+    base = max(samples, key=lambda sample: sample.size).feed
+    floats = (spec for spec in sampler.specs if spec.dtype.kind == "f" and sampler.may_change(spec))
+    names = [s.name for s in floats if "threshold" in s.hint.roles and base[s.name].size <= _MOST_SETTINGS]
+    for level in _LOW_THRESHOLDS if empty and names else ():
+        sample = sampler.attempt(base | {name: np.full_like(base[name], level) for name in names})
+        if sample and all(sample.expected.get(name, ABSENT).size for name in empty):
+            yield sample
+            return
 
 
 def _first_accepted(sampler: Sampler, feeds: Iterable[Arrays]) -> list[Sample]:
@@ -108,8 +126,9 @@ def _around_compared_sizes(sampler: Sampler, choice: Choice) -> Iterator[list[Ch
             yield [choice._replace(shapes=shapes) for shapes in plans if shapes]
 
 
-def _realistic(sampler: Sampler, is_light: bool, rng: np.random.Generator) -> Iterator[Sample]:
-    specs, (choice, _) = sampler.specs, sampler.accepted[0]
+def realistic(sampler: Sampler, is_light: bool) -> Iterator[Sample]:
+    """One sample of a size that users feed, and several photos if the graph rounds their sizes."""
+    specs, (choice, _), rng = sampler.specs, sampler.accepted[0], np.random.default_rng(3)
     if any(spec.hint.roles & {"image", "pixels", "summed"} for spec in specs):
         choice = choice._replace(floats="photo")
     # Where the outputs grow with the inputs, this many come to each element of these.

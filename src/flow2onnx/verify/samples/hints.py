@@ -109,6 +109,9 @@ def _roles(uses: Uses, use: Use) -> Iterator[str]:
         yield "integer" if np.dtype(node.attrs.get("DstT")).kind in "iu" else "number"
     if op in ("Mul", "RealDiv", "Div", "Sub") and use.is_direct and _scales_pixels(uses, use):
         yield "pixels"
+    is_compared = op in COMPARISONS and uses.constant(node, 1 - position) is None
+    if use.is_direct and (is_compared or (op in SUPPRESSIONS and position >= 4)):
+        yield "threshold"
     if op == "Shape" and any(map(_rounds, uses.downstream(node.name, _computes_sizes))):
         yield "rounded size"
     if _TAKES_IDS.search(op) and not _is_asserted(uses, node):
