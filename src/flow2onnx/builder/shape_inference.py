@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flow2onnx.builder import window_rules as _window_rules  # noqa: F401  (registers its rules)
+from flow2onnx.builder import move_rules, window_rules  # noqa: F401  (they register their rules)
 from flow2onnx.builder.schemas import PRIVATE_DOMAIN, Schema
 from flow2onnx.builder.shape_rules import RULES, PartialShape
 from flow2onnx.builder.shape_values import infer_contents
