@@ -116,7 +116,11 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", help="only these")
     parser.add_argument("--refusals", action="store_true", help="print these too")
     args = parser.parse_args()
-    jax.config.update("jax_disable_most_optimizations", True)  # compiling takes most of the time
+    # Compiling takes most of the time, and these make it three times as quick.
+    jax.config.update("jax_disable_most_optimizations", True)
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
+    )
     counts = Counter()
     for seed in args.seeds or range(args.start, args.start + args.count):
         outcome = try_program(seed)

@@ -19,7 +19,10 @@ ROWS_OF_3 = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 3"), np.float3
 
 
 def export(function, *specs, **keywords):
-    Path("model.jax").write_bytes(jax.export.export(jax.jit(function))(*specs, **keywords).serialize())
+    """For a device that the tests lack, as most exports are."""
+    Path("model.jax").write_bytes(
+        jax.export.export(jax.jit(function), platforms=["tpu"])(*specs, **keywords).serialize()
+    )
     return "model.jax"
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,10 @@ class JaxRunner:
     def __init__(self, model: Path | bytes, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self._jax, self._inputs, self._outputs = library(), inputs, outputs
         data = model.read_bytes() if isinstance(model, Path) else model
-        self._exported = self._jax.export.deserialize(bytearray(data))
+        self._exported = exported = self._jax.export.deserialize(bytearray(data))
+        if "cpu" not in exported.platforms:
+            # The code for the first platform is what was converted. Only custom calls tie it to a device.
+            self._exported = replace(exported, platforms=("cpu", *exported.platforms[1:]))
 
     def run(self, feed: Arrays) -> Arrays:
         tree = self._jax.tree
