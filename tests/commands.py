@@ -67,7 +67,6 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    registry.load_built_in_handlers(every_dialect=True)  # one that loaded later would be gone for good
     handlers = registry.registered_ops()
     with mock.patch.dict(handlers, {op: dict(overloads) for op, overloads in handlers.items()}):
         yield

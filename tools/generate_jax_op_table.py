@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from flow2onnx.translate.registry import load_built_in_handlers, registered_ops
+from flow2onnx.translate.registry import registered_ops
 
 PAGE = Path(__file__).parent.parent / "docs/jax.md"
 TABLE = re.compile(r"^\| Dialect \| Ops \|\n(\|.*\n)*", re.MULTILINE)
@@ -12,7 +12,6 @@ DIALECTS = {"stablehlo.": "StableHLO", "chlo.": "CHLO", "custom_call.": "Custom 
 
 
 def converted_ops():
-    load_built_in_handlers(every_dialect=True)
     return {
         op
         for op, overloads in registered_ops().items()

@@ -2,19 +2,19 @@
 
 import importlib
 import inspect
+import json
 import pkgutil
-import re
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 from flow2onnx.errors import UsageError
 
-_BUILT_IN = "flow2onnx.handlers"  # found like a plug-in: by name, and every module in it is imported
-_USUAL_DIALECTS = ("tensorflow", "tflite")  # the others are imported once an op of theirs turns up
-_OF_ANOTHER_DIALECT = re.compile(r"\w+\.|Xla")
+_BUILT_IN = "flow2onnx.handlers"
+# Which module registers each built-in handler, so that a conversion imports only those that it needs.
+INDEX = Path(__file__).with_name("handler_modules.json")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -43,7 +43,6 @@ class Handler:
 
 
 _HANDLERS: dict[str, dict[type | None, Handler]] = {}
-_LOADING = threading.RLock()
 
 
 def tf_op(
@@ -58,8 +57,9 @@ def tf_op(
     """
 
     def register(function: _Function) -> _Function:
-        if not getattr(function, "func", function).__module__.startswith(f"{_BUILT_IN}."):
-            load_built_in_handlers(every_dialect=any(map(_OF_ANOTHER_DIALECT.match, ops)))
+        if not getattr(function, "func", function).__module__.startswith("flow2onnx."):
+            for op in ops:
+                _import_handlers(op)  # a built-in one must not come after a plug-in's
         for op in ops:
             overloads = _HANDLERS.setdefault(op, {})
             if on in overloads and not replace:
@@ -79,28 +79,44 @@ def refuse(ops: str, reason: str) -> None:
         _HANDLERS.setdefault(op, {})[None] = Handler(op, refuse, 0, None, reason)
 
 
-def load_built_in_handlers(*, every_dialect: bool = False) -> None:
-    with _LOADING:
-        for dialect in _USUAL_DIALECTS:
-            _import_families(f"{_BUILT_IN}.{dialect}")
-        if every_dialect:
-            _import_families(_BUILT_IN)
+def handler_for(op: str, inputs: Sequence[object] = ()) -> Handler | None:
+    kinds = [*dict.fromkeys(map(type, inputs)), None]
+    for kind in kinds:
+        _import_handler(op, kind)
+    overloads = _HANDLERS.get(op) or handlers_of(op)
+    return next((overloads[kind] for kind in kinds if kind in overloads), None)
+
+
+def handlers_of(op: str) -> Mapping[type | None, Handler]:
+    """The op's handlers, by the kind of `Composite` that they are for."""
+    _import_handlers(op)
+    return _HANDLERS.get(op) or registered_ops().get(op, {})  # a handler works before the index lists it
 
 
 @cache
-def _import_families(package: str) -> None:
-    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
-        importlib.import_module(module.name)
-
-
 def registered_ops() -> Mapping[str, Mapping[type | None, Handler]]:
-    """Each op's handlers, by the kind of `Composite` that they are for."""
-    load_built_in_handlers()
+    """The handlers of every op."""
+    for package in (f"{_BUILT_IN}.tensorflow", _BUILT_IN):  # the other dialects build on TensorFlow's
+        for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+            importlib.import_module(module.name)
     return _HANDLERS
 
 
-def handler_for(op: str, inputs: Sequence[object] = ()) -> Handler | None:
-    if op not in _HANDLERS and _OF_ANOTHER_DIALECT.match(op):
-        load_built_in_handlers(every_dialect=True)
-    overloads = _HANDLERS.get(op, {})
-    return next((overloads[type(item)] for item in inputs if type(item) in overloads), overloads.get(None))
+def _import_handlers(op: str) -> None:
+    for module in _index().get(op, {}).values():
+        importlib.import_module(f"{_BUILT_IN}.{module}")
+
+
+@cache
+def _import_handler(op: str, kind: type | None) -> None:
+    if module := _index().get(op, {}).get(kind.__name__ if kind else ""):
+        importlib.import_module(f"{_BUILT_IN}.{module}")
+
+
+@cache
+def _index() -> dict[str, dict[str, str]]:
+    index: dict[str, dict[str, str]] = {}
+    for module, entries in json.loads(INDEX.read_bytes()).items():
+        for op, _, kind in (entry.partition(":") for entry in entries.split()):
+            index.setdefault(op, {})[kind] = module
+    return index

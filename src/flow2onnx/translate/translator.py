@@ -27,7 +27,7 @@ from flow2onnx.translate.iterators import with_explicit_iterators
 from flow2onnx.translate.limits import BRANCHES, CALLS, LOOPS, BrokenGraphError, check_count, check_limits
 from flow2onnx.translate.problems import NO_HANDLER, Blocked, Obstacle, Refusal, raise_if_blocked
 from flow2onnx.translate.random_seeds import with_random_seeds
-from flow2onnx.translate.registry import Handler, handler_for, registered_ops
+from flow2onnx.translate.registry import Handler, handler_for, handlers_of
 from flow2onnx.translate.scopes import Scope
 from flow2onnx.translate.state.dataflow import with_explicit_state
 from flow2onnx.translate.state.interface import State, declare_state, lasting_states, name_states, state_note
@@ -114,7 +114,6 @@ class _Translator:
     missing_ops: dict[str, Blocked] = field(default_factory=dict)  # by function
 
     def __post_init__(self) -> None:
-        self.known_ops = registered_ops()
         self.effects = Effects(self.source.functions)
 
     def run(self, states: Sequence[State]) -> tuple[list[Outcome], list[tuple[Value, Outcome]]]:
@@ -152,7 +151,7 @@ class _Translator:
     def _find_writes(self, scope: Scope, roots: Sequence[str]) -> None:
         for node in running_nodes(scope, roots):
             if is_write(node.op):
-                if node.name not in scope.done or node.op not in self.known_ops:  # else a result holds it
+                if node.name not in scope.done or not handlers_of(node.op):  # else a result holds it
                     self.effects.record(scope, node, node.inputs if "Apply" in node.op else node.inputs[:1])
             elif self.effects.calls_writer(node):
                 self._translate_all(scope, [node.name])  # which leaves out a branch that is never taken
@@ -190,9 +189,9 @@ class _Translator:
         if node.op in self.custom_ops:
             return custom_op_handler(node, self.custom_ops[node.op])
         handler = handler_for(node.op, inputs)
-        if handler is None and node.op in self.known_ops:
+        if handler is None and (overloads := handlers_of(node.op)):
             if not inputs or any(isinstance(item, Blocked) for item in inputs):
-                return next(iter(self.known_ops[node.op].values()))
+                return next(iter(overloads.values()))
             raise UnsupportedError("it is not supported on these inputs")
         if handler is None and is_write(node.op):
             raise state_error()

@@ -4,7 +4,6 @@ import runpy
 import sys
 from pathlib import Path
 
-from commands import python
 from flow2onnx.readers.stablehlo import with_stablehlo
 from flow2onnx.translate.registry import handler_for
 from generate_jax_op_table import PAGE, converted_ops, page_with_table
@@ -35,15 +34,3 @@ def test_every_op_has_a_row():
 
 def test_the_docs_list_the_ops():
     assert PAGE.read_text(encoding="utf-8") == page_with_table(), "run tools/generate_jax_op_table.py"
-
-
-def test_the_handlers_load_on_first_use():
-    script = """if True:
-        import sys
-        from flow2onnx.translate.registry import handler_for, registered_ops
-        is_loaded = lambda: "flow2onnx.handlers.stablehlo" in sys.modules
-        assert registered_ops() and handler_for("Relu") and not handler_for("NoSuchOp") and not is_loaded()
-        assert handler_for("stablehlo.add") and is_loaded() and "jaxlib" not in sys.modules
-    """
-    ended = python("-c", script)
-    assert ended.code == 0, ended.err

@@ -7,7 +7,7 @@ from flow2onnx.builder import Builder
 from flow2onnx.handlers.stablehlo import bits, elementwise  # noqa: F401 (they register the twins)
 from flow2onnx.handlers.tensorflow.math.common import filled_like
 from flow2onnx.ir import Value
-from flow2onnx.translate.registry import registered_ops, tf_op
+from flow2onnx.translate.registry import handlers_of, tf_op
 from flow2onnx.translate.values import Item
 
 _TWINS = {
@@ -42,7 +42,7 @@ def _broadcasting(
 
 
 for _name, _twin in _TWINS.items():
-    tf_op(f"chlo.broadcast_{_name}")(functools.partial(_broadcasting, registered_ops()[_twin][None].function))
+    tf_op(f"chlo.broadcast_{_name}")(functools.partial(_broadcasting, handlers_of(_twin)[None].function))
 
 
 @tf_op("chlo.constant_like")

@@ -18,7 +18,7 @@ from flow2onnx.handlers.tensorflow.math.common import cases, equal, filled_like,
 from flow2onnx.handlers.tensorflow.math.complex_values import Complex
 from flow2onnx.ir import Value, dims
 from flow2onnx.ir.dtypes import BOOL, is_float
-from flow2onnx.translate.registry import registered_ops, tf_op
+from flow2onnx.translate.registry import handlers_of, tf_op
 from flow2onnx.translate.values import Item
 
 _AS_IN_TENSORFLOW = {
@@ -39,7 +39,7 @@ def _as_in_tensorflow(function: Callable[..., Item], b: Builder, *inputs: Item) 
 
 
 def _share_handlers(op: str, twin: str, *, only: type | None = None) -> None:
-    for on, handler in registered_ops()[twin].items():
+    for on, handler in handlers_of(twin).items():
         if only in (None, on):
             tf_op(op, on=on)(functools.partial(_as_in_tensorflow, handler.function))
 

@@ -18,7 +18,7 @@ from flow2onnx.handlers.tensorflow.math.linalg.grid import column_numbers, diago
 from flow2onnx.handlers.tensorflow.math.products import transposed
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
-from flow2onnx.translate.registry import registered_ops, tf_op
+from flow2onnx.translate.registry import handlers_of, tf_op
 from flow2onnx.translate.values import Item
 
 _ROUNDING = 5e-5  # of the weights of a resize, whose places JAX computes in float32
@@ -122,7 +122,7 @@ def batch_norm_of_the_batch(
 def fft(b: Builder, x: Item, *, fft_type: str, fft_length: Sequence[int]) -> Any:
     twin = fft_type + ("", "2D", "3D")[len(fft_length) - 1]
     lengths = [b.const(fft_length, INT64)] if "R" in fft_type else []
-    return registered_ops()[twin][Complex if isinstance(x, Complex) else None].function(b, x, *lengths)
+    return handlers_of(twin)[Complex if isinstance(x, Complex) else None].function(b, x, *lengths)
 
 
 @tf_op("stablehlo.cholesky")

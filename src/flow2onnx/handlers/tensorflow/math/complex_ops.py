@@ -14,7 +14,7 @@ from flow2onnx.handlers.tensorflow.math.complex_values import Complex, as_comple
 from flow2onnx.handlers.tensorflow.math.elementary import atan2
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import BOOL, DType
-from flow2onnx.translate.registry import registered_ops, tf_op
+from flow2onnx.translate.registry import handlers_of, tf_op
 from flow2onnx.translate.values import Item
 
 # These do the same to the real parts as to the imaginary ones.
@@ -35,7 +35,7 @@ def _on_part(op: str, part: str, b: Builder, /, *inputs: Any, **attrs: Any) -> A
             return [chosen(element) for element in item]
         return getattr(item, part) if isinstance(item, Complex) else item
 
-    handler = registered_ops()[op][None]
+    handler = handlers_of(op)[None]
     if handler.attributes is not None:
         attrs = {name: attrs[name] for name in attrs.keys() & handler.attributes}
     return handler.function(b, *map(chosen, inputs), **attrs)
