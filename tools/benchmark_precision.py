@@ -75,14 +75,14 @@ def least_decibels(session, tests, names, expected):
 
 
 def milliseconds(sessions, feed):
-    """The sessions take turns, and each one's best run counts."""
-    best, deadline = [np.inf] * len(sessions), time.process_time() + TIMED_SECONDS
-    while time.process_time() < deadline:
-        for index, session in enumerate(sessions):
-            start = time.perf_counter()
+    """Medians of the CPU time of one thread. The sessions take turns."""
+    times, deadline = [[] for _ in sessions], time.thread_time() + TIMED_SECONDS
+    while time.thread_time() < deadline:
+        for session, own in zip(sessions, times):
+            start = time.thread_time()
             session.run(None, feed)
-            best[index] = min(best[index], 1000 * (time.perf_counter() - start))
-    return best
+            own.append(1000 * (time.thread_time() - start))
+    return np.median(times, axis=1)
 
 
 def rows(model):
