@@ -7,6 +7,7 @@ The programs have symbolic dims, awkward values and any opset. Each fault is pri
 
 import argparse
 import os
+import re
 import sys
 from collections import Counter
 from typing import NamedTuple
@@ -32,7 +33,7 @@ TOLERANCE = 2e-4
 
 
 class Outcome(NamedTuple):
-    kind: str  # a fault, "right", "refused", or "undefined" if JAX itself cannot export or run the program
+    kind: str  # a fault, right, refused, known limit, or undefined if JAX itself cannot run the program
     detail: str = ""
 
 
@@ -82,12 +83,35 @@ def difference(found, expected):
     return None if agrees.all() else f"{found[~agrees][:4]} for {expected[~agrees][:4]}"
 
 
+def has_no_window(text, feed):
+    """Whether a pool or a convolution gives nothing at these sizes, which docs/jax.md lists as a limit."""
+    empty = []
+
+    def program(inputs):
+        names = Drawing(0).names | inputs
+        for line in text.splitlines()[1:]:
+            exec(line, names)
+            if re.search("reduce_window|conv_general", line):
+                empty.append(names[line.split()[0]].size == 0)
+
+    jax.eval_shape(program, feed)
+    return any(empty)
+
+
 def try_program(seed):
     try:
         exported, feed, outputs, opset, text = draw_program(seed)
         expected = [np.asarray(array) for array in exported.call(*feed.values())]
     except Exception as error:
         return Outcome("undefined", str(error))
+    outcome = hold_against(expected, exported, feed, outputs, opset)
+    is_symbolic = any(jax.export.is_symbolic_dim(dim) for dim in exported.in_avals[0].shape)
+    if outcome.kind in ("fails", "wrong") and is_symbolic and has_no_window(text, feed):
+        return Outcome("known limit")
+    return outcome._replace(detail=f"{outcome.detail}\n{text}")
+
+
+def hold_against(expected, exported, feed, outputs, opset):
     stage = "crash"
     try:
         b = translate(exported_model(exported, list(feed), outputs, None), opset, ONNXRUNTIME)
@@ -100,12 +124,12 @@ def try_program(seed):
         stage = "fails"
         found = session.run(None, feed)
     except UnsupportedError as error:
-        return Outcome("refused", f"{error}\n{text}")
+        return Outcome("refused", str(error))
     except Exception as error:
-        return Outcome(stage, f"{type(error).__name__}: {str(error)[-400:]}\n{text}")
+        return Outcome(stage, f"{type(error).__name__}: {str(error)[-400:]}")
     for name, ours, theirs in zip(outputs, found, expected):
         if detail := difference(ours, theirs):
-            return Outcome("wrong", f"{name} is {detail}\n{text}")
+            return Outcome("wrong", f"{name} is {detail}")
     return Outcome("right")
 
 
