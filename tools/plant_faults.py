@@ -1,12 +1,15 @@
-"""Plant faults in handlers and optimizer passes, and see whether verification catches and locates them.
+"""Plant faults, and see whether verification catches them.
 
-python tools/plant_faults.py [WORD ...]    # only the faults whose names hold one of the words
+python tools/plant_faults.py --mutants 50 [MODEL ...]  # mutate nodes of these files, or of the models below
+python tools/plant_faults.py [WORD ...]                # faults in handlers and passes, to be located too
 """
 
+import argparse
 import functools
 import os
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,10 +21,12 @@ import numpy as np
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import tensorflow as tf
 
+import onnx_mutants
 from flow2onnx import optimizer, tf_op
 from flow2onnx.builder import Builder
 from flow2onnx.ir import Node
-from flow2onnx.options import Options
+from flow2onnx.load import read
+from flow2onnx.options import Options, Source
 from flow2onnx.pipeline import convert
 from flow2onnx.readers.graphdef.reader import read_graph_def
 from flow2onnx.readers.source import SourceModel
@@ -83,6 +88,19 @@ def looping(x):
     step = lambda i, y: (i + 1, tf.nn.softsign(y @ weights(4, 4)) + x)
     y = tf.while_loop(lambda i, _: i < tf.shape(x)[0] + 1, step, (0, x))[1]
     return tf.cond(tf.reduce_sum(x) > 0, lambda: tf.nn.selu(y), lambda: y * 2)
+
+
+@model(tf.TensorSpec([None, None, 4]), tf.TensorSpec([None, None], tf.int32))
+def masked_attention(x, mask):
+    x = tf.where(tf.reduce_any(x != 0, -1, True), tf.nn.relu6(x @ weights(4, 4)), -1.0)
+    scores = tf.matmul(x @ weights(1, 4, 4), x, transpose_b=True) / 2
+    return tf.nn.softmax(scores + (1 - tf.cast(mask, tf.float32)[:, None]) * -1e9) @ x
+
+
+@model(tf.TensorSpec([None, 4]), tf.TensorSpec([None]))
+def suppression(boxes, scores):
+    kept = tf.image.non_max_suppression(boxes, scores, 8, 0.5, 0.3)
+    return tf.clip_by_value(tf.gather(boxes, kept) * 2 - 0.5, 0, 1), tf.boolean_mask(scores, scores > 0.7)
 
 
 @functools.cache
@@ -262,14 +280,25 @@ def try_fault(fault: Fault) -> tuple[bool, bool, Verdict]:
     return verdict.status == "mismatch", site == fault.site, verdict
 
 
-def main(words: list[str]) -> int:
+def mutate(paths: list[str], count: int) -> int:
+    total = Counter()
+    for name in paths or MODELS:
+        outcomes = onnx_mutants.score(read(Source(Path(name))) if paths else source(name), count)
+        print(f"{name}: {dict(outcomes)}", flush=True)
+        total += outcomes
+    changing = total["caught"] + total["missed"]
+    print(f"caught {total['caught']} of the {changing} mutants that change an output, of {total.total()}")
+    return int(total["caught"] < 0.99 * changing)
+
+
+def plant(words: list[str]) -> int:
     faults = [fault for fault in FAULTS if any(word in fault.name for word in words or [""])]
     alarms = [name for name in {fault.model for fault in faults} if verdict_on(name).status != "verified"]
     caught = located = 0
     for fault in faults:
         is_caught, is_located, verdict = try_fault(fault)
         caught, located = caught + is_caught, located + is_located
-        outcome = "located" if is_located else "caught" if is_caught else "MISSED"
+        outcome = ("MISSED", "caught", "located")[is_caught + is_located]
         print(
             f"{outcome:8}{fault.name}: {verdict.cause.description if verdict.cause else verdict.reason}",
             flush=True,
@@ -281,4 +310,8 @@ def main(words: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--mutants", type=int, metavar="N", help="for each model")
+    parser.add_argument("words", nargs="*")
+    args = parser.parse_args()
+    sys.exit(mutate(args.words, args.mutants) if args.mutants else plant(args.words))

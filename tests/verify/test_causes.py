@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
+import onnx_mutants
 import plant_faults
 from commands import run
 from flow2onnx import tf_op
@@ -47,6 +48,11 @@ def test_a_plug_in_is_named_with_the_path_through_the_calls():
     assert code == 3 and Path("model.onnx").exists()
     assert "mismatch: the output 'y' is off by up to" in err
     assert "PartitionedCall/squash'" in err and "its handler, wrong.softsign" in err
+
+
+def test_mutants_are_caught():
+    outcomes = onnx_mutants.score(plant_faults.source("masked_attention"), 12)
+    assert outcomes["caught"] >= 6 and not outcomes["missed"]
 
 
 def test_a_false_promise_of_a_shape():

@@ -16,6 +16,7 @@ import os
 from flow2onnx.verify.runners.child_process import import_runtime
 NAME = "Toy"
 def library(): pass
+def version(): return "1"
 class Runner:
     def __init__(self, model): {load}
     def run(self, feed): return {{"y0": {result}}}
@@ -36,12 +37,12 @@ def check(model):
 @pytest.mark.parametrize(
     ("name", "load", "result", "status", "reason"),
     [
-        ("right", "pass", "feed['x0'] * 2", "verified", "matches in Toy too"),
-        ("wrong", "pass", "feed['x0'] * 3", "mismatch", "in Toy, the output 'y0' is off"),
+        ("right", "pass", "feed['x0'] * 2", "verified", "matches in Toy 1 too"),
+        ("wrong", "pass", "feed['x0'] * 3", "mismatch", "in Toy 1, the output 'y0' is off"),
         ("crashing", "pass", "os._exit(7)", "mismatch", "crashed (exit code 7)"),
-        ("refusing", "raise ValueError('no Mul')", "0", "mismatch", "Toy cannot load the file: no Mul"),
+        ("refusing", "raise ValueError('no Mul')", "0", "mismatch", "Toy 1 cannot load the file: no Mul"),
         ("absent", "import_runtime('no_toy', 'Toy', 'toy')", "0", "not verified", "pip install toy"),
-        ("building", "pass", "0", "verified", "builds in Toy; numbers checked in onnxruntime"),
+        ("building", "pass", "0", "verified", "builds in Toy 1; numbers checked in onnxruntime"),
     ],
 )
 def test_a_targets_runtime(check, model, monkeypatch, name, load, result, status, reason):

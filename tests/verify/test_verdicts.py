@@ -130,6 +130,14 @@ def test_bfloat16_is_checked_and_its_faults_are_found():
     assert verdict_of(model, spec(None, 4)).status == "mismatch"
 
 
+def test_the_rounding_of_a_photos_coordinates_is_no_mismatch():
+    verdict = verdict_of(
+        lambda x: tf.image.resize(tf.nn.depth_to_space(x, 2), (17, 17)), spec(1, None, None, 4)
+    )
+    assert_verified(verdict)
+    assert verdict.samples == 6
+
+
 def test_new_names_and_channels_first():
     source = source_of(lambda x: tf.nn.conv2d(x, noise(3, 3, 3, 2), 2, "SAME"), spec(None, None, None, 3))
     options = Options(inputs_as_nchw=["a"], outputs_as_nchw=["b"], renaming=Renaming(["a"], ["b"]))

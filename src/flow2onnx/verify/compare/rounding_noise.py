@@ -4,6 +4,7 @@ A deep network magnifies such a change, and a near tie falls either way. The fil
 that than the source is.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +24,7 @@ from flow2onnx.verify.tolerances import ABSENT, spread_of
 
 Spreads = Mapping[str, Array | None]  # how far rounding moves each value of each output
 Neighbourhood = tuple[Arrays, Sequence[Arrays]]  # outputs, and others that lie close by
+_INTERPOLATES = re.compile("Resize(?!Nearest)|ScaleAndTranslate|ProjectiveTransform|GridSample")
 _PAIRS = 4
 _MOST_PARAMETERS = 8  # a shorter vector may hold the scales of a Resize, and is no weight
 
@@ -62,8 +64,18 @@ def _neighbourhoods(reference: Reference, sample: Sample) -> Iterator[Neighbourh
     yield from _with_perturbed_weights(reference, sample)
 
 
+def _rounding_error(reference: Reference, feed: Arrays) -> float:
+    """As a share of a value. Interpolation rounds a coordinate too, by more the further it is from zero."""
+    usual = reference.tolerance.perturbation
+    if not reference.find(lambda node: bool(_INTERPOLATES.search(node.op))):
+        return usual
+    longest = max((size for x in feed.values() if not isinstance(x, list) for size in x.shape[1:]), default=0)
+    return max(usual, 2 * longest * float(np.finfo(np.float32).eps))
+
+
 def _perturbed_feed(reference: Reference, feed: Arrays, seed: int, sign: int) -> Arrays:
     rng, tolerance, perturbed = np.random.default_rng(seed), reference.tolerance, dict(feed)
+    size = _rounding_error(reference, feed)
     hints = {spec.name: spec.hint for spec in reference.specs}
     for name, array in feed.items():
         if isinstance(array, list):
@@ -77,7 +89,7 @@ def _perturbed_feed(reference: Reference, feed: Arrays, seed: int, sign: int) ->
                 perturbed[name] = np.asarray(np.clip(array + steps, info.min, info.max), array.dtype)
         elif _has_fractions(array):
             # A value that the graph compares the input with is no result of rounding.
-            moved = _perturbed(array, sign * tolerance.perturbation, rng)
+            moved = _perturbed(array, sign * size, rng)
             exact = np.array([value for value, is_exact in hints[name].thresholds if is_exact], array.dtype)
             perturbed[name] = np.where(np.isin(array, exact), array, moved)
     return perturbed
@@ -109,7 +121,7 @@ def _with_perturbed_weights(reference: Reference, sample: Sample) -> Iterator[Ne
         outputs: Arrays = child.call("run", sample.feed, limits=reference.limits)
         return outputs
 
-    source, size = reference.graph.model, reference.tolerance.perturbation
+    source, size = reference.graph.model, _rounding_error(reference, sample.feed)
     if source.provenance.format != "onnx" and not any(map(_is_weight, source.nodes.values())):
         return
     neighbours: list[Arrays] = []

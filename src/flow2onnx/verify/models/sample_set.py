@@ -28,7 +28,7 @@ class SampleSet:
             raise RunError(
                 f"{reference.name} took none of the inputs that were tried ({error}): pass --sample-inputs"
             ) from error
-        self.edge_cases = list(edge_cases(self.sampler)) if self.sampler else []
+        self.edge_cases: list[Sample] = list(edge_cases(self.sampler)) if self.sampler else []
         # Quantization errs at random, so among very many values some would be past any fair tolerance.
         if (
             self.sampler

@@ -69,7 +69,7 @@ class FlexRunner:
         return [tensors[i] for i in subgraph.outputs]
 
     def _plan(self, subgraph: Any) -> list[_Step]:
-        operators, steps = subgraph.operators or [], []
+        operators, steps = subgraph.operators or [], list[_Step]()
         computed = {*_listed(subgraph.inputs), *(i for op in operators for i in _listed(op.outputs))}
         needed = set(_listed(subgraph.outputs))  # by the steps that follow
         groups = [list(group) for _, group in itertools.groupby(operators, lambda op: not self._own_way(op))]

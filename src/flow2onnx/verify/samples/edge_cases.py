@@ -1,5 +1,6 @@
 """Samples for what noise never reaches: the values and sizes that the graph singles out, and real sizes."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 
@@ -26,20 +27,23 @@ def edge_cases(sampler: Sampler) -> Iterator[Sample]:
         yield from _first_accepted(sampler, [feed])
     for choices in _around_compared_sizes(sampler, choice):
         yield from _first_accepted(sampler, (sampler.draw(each, rng) for each in choices))
-    yield from _with_open_filters(sampler)
+    yield from _with_open_filters(sampler, rng)
 
 
-def _with_open_filters(sampler: Sampler) -> Iterator[Sample]:
+def _with_open_filters(sampler: Sampler, rng: np.random.Generator) -> Iterator[Sample]:
     """If an output was always empty, the thresholds that the model is fed are lowered until it is not."""
     samples = [sample for _, sample in sampler.accepted]
     empty = [
         name for name in samples[0].expected if not any(s.expected.get(name, ABSENT).size for s in samples)
     ]
-    base = max(samples, key=lambda sample: sample.size).feed
+    choice, (base, _) = sampler.accepted[0]
     floats = (spec for spec in sampler.specs if spec.dtype.kind == "f" and sampler.may_change(spec))
     names = [s.name for s in floats if "threshold" in s.hint.roles and base[s.name].size <= _MOST_SETTINGS]
-    for level in _LOW_THRESHOLDS if empty and names else ():
-        sample = sampler.attempt(base | {name: np.full_like(base[name], level) for name in names})
+    if not (empty and names):
+        return
+    larger = choice._replace(shapes=sizes.small_photo(sampler.specs), floats="photo")
+    for feed, level in itertools.product([sampler.draw(larger, rng), base], _LOW_THRESHOLDS):
+        sample = sampler.attempt(feed | {name: np.full_like(feed[name], level) for name in names})
         if sample and all(sample.expected.get(name, ABSENT).size for name in empty):
             yield sample
             return

@@ -43,6 +43,7 @@ def realistic(specs: Sequence[Spec], is_light: bool) -> Iterator[Shapes]:
     """Sizes that users feed, the likeliest first. A model that `is_light` can afford larger ones."""
     if any(spec.shape is None for spec in specs):
         return
+    options: list[tuple[int, ...]]
     if _is_signal(specs):
         options = [(48000,), (4096,)] if is_light else [(16000,)]
     elif any(_open_axes(spec) > 2 for spec in specs):
@@ -62,6 +63,10 @@ def realistic(specs: Sequence[Spec], is_light: bool) -> Iterator[Shapes]:
 def photos(specs: Sequence[Spec]) -> list[Shapes]:
     """Common sizes. A size that is computed from floats is rounded down only at some of them."""
     return [_fill(specs, 1, size) for size in _PHOTOS] if any(_open_axes(spec) == 2 for spec in specs) else []
+
+
+def small_photo(specs: Sequence[Spec]) -> Shapes:
+    return _fill(specs, 1, (96, 128))
 
 
 def _has_few_values(specs: Sequence[Spec], batch: int) -> bool:

@@ -36,7 +36,7 @@ def own_styles(spec: Spec, others: Sequence[Spec]) -> list[str]:
     """The likeliest first. Empty for an input that takes one of `FLOAT_STYLES`, or has no styles."""
     hint, rank = spec.hint, len(spec.shape or ())
     is_looked_up = bool(hint.limit or hint.keys)
-    masks = [role for role in ("mask", "padding") if role in hint.roles and rank]
+    masks: list[str] = [role for role in ("mask", "padding") if role in hint.roles and rank]
     if spec.dtype.kind == "f" and "sets sizes" in hint.roles:
         return ["least size" if "divisor" in hint.roles else "ratio", "ratio", "positive", "larger"]
     if spec.dtype.kind == "f" and masks and not spec.grid:
