@@ -86,9 +86,8 @@ def mlp(b, x):
 
 def convolution(b, x, filters, name, **attrs):
     kernel = weights(filters, x.shape[1] // attrs.get("group", 1), 3, 3, seed=len(name))
-    return named(b, name).op(
-        "Conv", x, kernel / kernel[0].size ** 0.5, weights(filters) / 10, pads=[1] * 4, **attrs
-    )
+    kernel, bias = kernel / kernel[0].size ** 0.5, weights(filters) / 10
+    return named(b, name).op("Conv", x, kernel, bias, auto_pad="SAME_UPPER", **attrs)
 
 
 def cnn(b, x):

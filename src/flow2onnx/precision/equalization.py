@@ -24,7 +24,7 @@ _PASSING = ("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu")
 
 def channel_factors(layers: Sequence[Node], ranges: Mapping[Value, Range]) -> dict[Value, Array]:
     """For the results of some layers: factors from 1 up, shaped to broadcast. No tensor's range grows."""
-    factors = {}
+    factors: dict[Value, Array] = {}
     for group in _groups(layers):
         room = np.min([_room(ranges[value]) for value in group], axis=0)
         shared = np.minimum(room**_STRENGTH, _LARGEST_FACTOR).astype(FLOAT32)

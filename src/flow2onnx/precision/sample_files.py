@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -87,9 +88,9 @@ class SampleFiles:
         """`numbers` ascend."""
         first = 0
         for file, split in self._files:
-            if wanted := [n - first for n in numbers if first <= n < first + split.count]:
+            if wanted := numbers[bisect_left(numbers, first) : bisect_left(numbers, first + split.count)]:
                 with _opened(file) as arrays:
-                    yield from (split.batch(arrays, index, self._specs) for index in wanted)
+                    yield from (split.batch(arrays, number - first, self._specs) for number in wanted)
             first += split.count
 
     def _split(self, file: _File) -> _Split:

@@ -25,7 +25,8 @@ class InputStatistics:
     def __init__(self, product: Node) -> None:
         self._product, self._random = product, np.random.default_rng(0)
         self.count = 0
-        self._sums = self._products = np.zeros((), FLOAT32)
+        self._sums: Array = np.zeros((), FLOAT32)
+        self._products: Array = np.zeros((), FLOAT32)
 
     def add(self, array: Array) -> None:
         if not array.size:
@@ -59,7 +60,8 @@ class InputStatistics:
         if any(pads):
             image = np.pad(image, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:])])
         windows = sliding_window_view(image, spans, tuple(range(2, 2 + rank)))
-        windows = np.moveaxis(windows[..., *(slice(None, None, step) for step in dilations)], 1, 1 + rank)
+        taps = tuple(slice(None, None, step) for step in [1] * image.ndim + list(dilations))
+        windows = np.moveaxis(windows[taps], 1, 1 + rank)
         places = windows.shape[: 1 + rank]
         some = self._some(math.prod(places), math.prod(windows.shape[1 + rank :]))
         patches = windows[np.unravel_index(some, places)]
