@@ -1,4 +1,4 @@
-"""Measure what each installed runtime supports, op by op, and write its table and docs/target-ops.md.
+"""Measure what each installed runtime supports, op by op, and write its table and that of docs/targets.md.
 
 python tools/probe_targets.py [TARGET ...] [--ops Pad,Resize] [--verbose]
 """
@@ -11,18 +11,21 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
-from flow2onnx.targets.support_table import TABLES, Row
+from flow2onnx.targets.support_table import TABLES, WRONG, Row, support_table
 from flow2onnx.verify.runners.child_process import Child, RunError
 from target_probes import arithmetic, arrays, layers
 from target_probes.measurement import Measurement
 
+PROBES = [*arithmetic.PROBES, *arrays.PROBES, *layers.PROBES]
 RUNTIMES = ("openvino", "opencv", "tract", "tensorrt")
+PAGE = Path(__file__).parent.parent / "docs/targets.md"
+MARK = "<!-- tools/probe_targets.py writes the rest -->\n"
 
 
 def measure(target: str, ops: Collection[str] = (), verbose: bool = False) -> tuple[str, dict[str, Row]]:
     """The runtime's name and version, and a row for each of these ops, or for all."""
     by_op = defaultdict(list)
-    for probe in [*arithmetic.PROBES, *arrays.PROBES, *layers.PROBES]:
+    for probe in PROBES:
         if not ops or probe.op in ops:
             by_op[probe.op].append(probe)
     module = importlib.import_module(f"flow2onnx.verify.runners.{target}")
@@ -37,6 +40,23 @@ def write_table(path: Path, runtime: str, rows: dict[str, Row]) -> None:
     """A line for each op, so that a new version of a runtime makes a readable diff."""
     lines = ",\n".join(f"{json.dumps(op)}: {json.dumps(row)}" for op, row in sorted(rows.items()))
     path.write_text(f'{{"runtime": {json.dumps(runtime)}, "ops": {{\n{lines}\n}}}}\n')
+
+
+def overview() -> str:
+    """All the tables as one in Markdown, with a row for each op that some runtime cannot fully run."""
+    tables = [support_table(target) for target in RUNTIMES]
+    lines = [["ONNX op", *(table.runtime for table in tables)], ["---"] * (len(tables) + 1)]
+    ops = sorted({op for table in tables for op in table.rows})
+    for op in ops:
+        cells = [_cell(table.rows[op]) for table in tables]
+        lines += [[op, *cells]] if any(cells) else []
+    text = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    return f"\n{text}\nThe other {len(ops) - len(lines) + 2} ops pass every probe in all four.\n"
+
+
+def _cell(row: Row) -> str:
+    gaps = [(text or "any form") + " (wrong)" * (outcome == WRONG) for text, outcome in row["gaps"].items()]
+    return "; ".join(gaps)
 
 
 def main() -> None:
@@ -54,6 +74,8 @@ def main() -> None:
             continue
         write_table(path, runtime, json.loads(path.read_bytes())["ops"] | rows if args.ops else rows)
         print(f"{runtime}: {len(rows)} ops probed")
+    before, _ = PAGE.read_text().split(MARK)
+    PAGE.write_text(before + MARK + overview())
 
 
 if __name__ == "__main__":

@@ -116,12 +116,12 @@ def resampling():
     yield probe("RoiAlign", IMAGE, boxes, FromData([0, 1, 0]), output_height=3, output_width=3)
 
 
-def _recurrent_layer(op, gates, states, *, kind=Weight, lengths=None, has_state=True, more=(), **attrs):
+def _recurrent_layer(op, gates, states, *, kind=Weight, lengths=None, state=Fed, batch=2, more=(), **attrs):
     directions = PAIR if attrs.get("direction") == "bidirectional" else 1
     shapes = (5 * gates, 4), (5 * gates, 5), (10 * gates,)
     weights = [kind(directions, *shape, draw=between(-0.5, 0.5)) for shape in shapes]
-    initial = [Fed(directions, 2, 5) if has_state else None] * states
-    inputs = [Fed(7, 2, 4), *weights, lengths, *initial, *more]
+    initial = [state and state(directions, batch, 5)] * states
+    inputs = [Fed(7, batch, 4), *weights, lengths, *initial, *more]
     return probe(op, *inputs, hidden_size=5, outputs=1 + states, **attrs)
 
 
@@ -137,10 +137,11 @@ def recurrent():
         yield layer()
         yield layer(direction="reverse")
         yield layer(direction="bidirectional")
-        yield layer(has_state=False)
-        yield layer(has_state=False, direction="bidirectional")
+        yield layer(state=None)
+        yield layer(state=None, direction="bidirectional")
         yield layer(lengths=Fed(2, draw=_fewer_each_run(), dtype=np.int32))
         yield layer(activations=USUAL_ACTIVATIONS[op] * 2, direction="bidirectional")
+        yield layer(state=lambda *shape: np.zeros(shape, np.float32), batch=3)
         yield layer(kind=Fed)
         yield layer(clip=0.5)
         yield layer(

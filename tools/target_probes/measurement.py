@@ -31,9 +31,9 @@ class Measurement:
         plainest: tuple[Probe, bool] | None = None  # the first that passes, with open shapes if it can
         for probe in probes:
             # A probe's own type is the first that ONNX allows.
-            fixed = next(_instances(probe, TYPES, is_open=False), None)
+            fixed = next(instances(probe, TYPES, is_open=False), None)
             dtype = fixed[1] if fixed else None
-            opened = next(_instances(probe, [dtype] if dtype else TYPES, is_open=True), None)
+            opened = next(instances(probe, [dtype] if dtype else TYPES, is_open=True), None)
             for is_open, found in ((True, opened), (False, fixed)):
                 if not found:
                     continue
@@ -50,7 +50,7 @@ class Measurement:
         if plainest and frozenset() not in failures:
             probe, is_open = plainest
             names = _USUAL_TYPES if "float32" in types and probe.op != "Cast" else TYPES
-            for instance, _, expected in _instances(probe, names, is_open):
+            for instance, _, expected in instances(probe, names, is_open):
                 name = type_name(element_type(instance.node))
                 if name not in types:
                     types[name] = self._outcome(instance, expected) is None
@@ -62,7 +62,7 @@ class Measurement:
 
     def _outcome(self, instance: Instance, expected: list[dict[str, np.ndarray]]) -> str | None:
         if instance.model not in self._outcomes:
-            outcome, detail = self._run(instance, expected)
+            outcome, detail = self.run(instance, expected)
             if outcome and self._verbose:
                 print(
                     f"  {instance.node.op} {element_type(instance.node)} {sorted(instance.traits)}: {detail}"
@@ -70,7 +70,8 @@ class Measurement:
             self._outcomes[instance.model] = outcome
         return self._outcomes[instance.model]
 
-    def _run(self, instance: Instance, expected: list[dict[str, np.ndarray]]) -> tuple[str | None, str]:
+    def run(self, instance: Instance, expected: list[dict[str, np.ndarray]]) -> tuple[str | None, str]:
+        """FAILS, WRONG or None, and the details."""
         self._file.write_bytes(instance.model)
         try:
             self._child.load(self._runner, self._file, limits=_LIMITS)
@@ -79,18 +80,18 @@ class Measurement:
                 if not results:  # the runtime only builds
                     break
                 for name, array in wanted.items():
-                    if difference := _difference(results[name], array):
+                    if difference := difference_of(results[name], array):
                         return WRONG, f"{name}: {difference}"
         except RunError as error:
             return FAILS, str(error)
         return None, ""
 
 
-def _instances(probe: Probe, types: list, is_open: bool) -> Iterator[tuple[Instance, str, list]]:
+def instances(probe: Probe, types: list, is_open: bool) -> Iterator[tuple[Instance, str, list]]:
     """The probe on each of these types that ONNX allows and onnxruntime runs, with onnxruntime's results."""
     for name in types:
         try:
-            instance = probe.instance(np.dtype(name), is_open)
+            instance = probe.instance(name, is_open)
         except (Flow2OnnxError, TypeError, ValueError):  # no such type, or nothing is left of the node
             continue
         expected = []
@@ -103,7 +104,7 @@ def _instances(probe: Probe, types: list, is_open: bool) -> Iterator[tuple[Insta
             yield instance, name, expected
 
 
-def _difference(actual: np.ndarray, expected: np.ndarray) -> str:
+def difference_of(actual: np.ndarray, expected: np.ndarray) -> str:
     if actual.shape != expected.shape:
         return f"shape {actual.shape}, not {expected.shape}"
     tolerance = {"float16": 2e-2, "float32": 1e-4, "float64": 1e-4}.get(expected.dtype.name, 0)

@@ -44,7 +44,7 @@ class Fed:
     def __init__(self, *shape: int | str, draw: Draw = ORDINARY, dtype: Any = None) -> None:
         self.shape, self.draw, self.dtype = shape, draw, dtype
 
-    def array(self, rng: np.random.Generator, dtype: np.dtype, sizes: dict[int, int]) -> np.ndarray:
+    def array(self, rng: np.random.Generator, dtype: Any, sizes: dict[int, int]) -> np.ndarray:
         dtype = np.dtype(self.dtype or dtype)
         numbers = np.asarray(self.draw(rng, tuple(sizes.get(dim, int(dim)) for dim in self.shape)))
         if dtype.kind == "O":
@@ -95,8 +95,9 @@ class Probe:
     opset: int = 18
     build: Callable[..., list[Value]] | None = None  # in place of a single node of `op`
 
-    def instance(self, dtype: np.dtype, is_open: bool) -> Instance:
-        b, rng = Builder(Model(self.opset), ONNXRUNTIME, folds=False), np.random.default_rng(0)
+    def instance(self, dtype: str, is_open: bool, target: Target | None = None) -> Instance:
+        """With the node as it stands, or else lowered for `target`."""
+        b, rng = Builder(Model(self.opset), target or ONNXRUNTIME, folds=False), np.random.default_rng(0)
         sizes = [{}, OPEN_SIZES if is_open else {}]
         feeds: list[dict[str, np.ndarray]] = [{} for _ in sizes]
 
@@ -131,8 +132,9 @@ class Probe:
         for index, result in enumerate(results):
             # tract cannot hand out every int64, which is a limit of its own and no fault of the op.
             b.output(b.cast(result, np.int32) if result.dtype == np.int64 else result, f"y{index}")
-        b.model.is_foreign = True  # which spares it the portable forms
-        lower(b, Target("as it stands"))
+        b.model.is_foreign = True  # which spares it the portable forms and onnxruntime's workarounds
+        b.folds = target is not None
+        lower(b, target or Target("as it stands"))
         return Instance(node, traits, bytes(encode(b.model)), feeds)
 
 

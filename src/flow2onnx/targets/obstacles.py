@@ -6,8 +6,9 @@ from flow2onnx.errors import UnsupportedError
 from flow2onnx.ir import Graph, Model, Node, Value, dims
 from flow2onnx.ir.edits import dependencies
 from flow2onnx.ir.graph import Origin
+from flow2onnx.targets.parameters import parameters
 from flow2onnx.targets.target import Gap, Target
-from flow2onnx.targets.traits import FROM_DATA, FROM_SIZES, OPEN_SHAPES, parameters
+from flow2onnx.targets.traits import FROM_DATA, FROM_SIZES, OPEN_SHAPES
 from flow2onnx.translate.problems import Blocked, Obstacle, raise_if_blocked
 
 FIX_SHAPES = "fixed input shapes would lift this, as in --inputs name:0[1,224,224,3]"

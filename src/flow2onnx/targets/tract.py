@@ -8,14 +8,17 @@ from collections.abc import Iterator
 
 from flow2onnx.builder import Builder
 from flow2onnx.builder.shape_values import elements
+from flow2onnx.builder.subgraphs import copy_node
 from flow2onnx.ir import Node, Value, dims
 from flow2onnx.ir.dtypes import INT32, INT64
+from flow2onnx.ir.edits import captured_values
 from flow2onnx.rewrite import ANY_OP, Rules
 from flow2onnx.rewrite.patterns import ranks_known
 from flow2onnx.targets.lowerings.sizes import positions, size_value
+from flow2onnx.targets.parameters import is_from_sizes
 from flow2onnx.targets.support_table import support_table
 from flow2onnx.targets.target import Gap, Target
-from flow2onnx.targets.traits import FROM_DATA, is_from_sizes
+from flow2onnx.targets.traits import FROM_DATA
 
 _rules = Rules()
 
@@ -153,25 +156,36 @@ def _equal_sizes(node: Node) -> list[tuple[tuple[int, int], tuple[int, int]]]:
     return [((1, 0), (0, 0)), *([((1, 2), (0, 1))] if node.op == "NonMaxSuppression" else [])]
 
 
+@_rules.rule("Scan")
+def values_for_a_body(b: Builder, node: Node) -> list[Value] | None:
+    """Scan(a body that reads a formula from outside)  ->  Scan(one that reads its value)
+
+    Inside, tract knows only the sizes of what is passed in. A body that builds shapes needs the formulas.
+    """
+    body = node.attrs["body"]
+    shapes = [
+        inner.optional(_TAKING_FORMULAS[inner.op]) for inner in body.walk() if inner.op in _TAKING_FORMULAS
+    ]
+    formulas = [value for value in captured_values(body) if _is_formula(value)]
+    if not formulas or any(shape and _is_formula(shape) for shape in shapes):
+        return None
+    results = copy_node(b, node, {formula: _as_data(b, formula) for formula in formulas})
+    return [b.assume(new, old.known_shape) for new, old in zip(results, node.outputs)]
+
+
 @_rules.rule(ANY_OP)
 def formulas_as_data(b: Builder, node: Node) -> list[Value] | None:
     """Op(a formula)  ->  Op(its value), unless the op computes a size or takes a shape there"""
-    if node.domain or node.op in ("Cast", "CastLike"):
+    if node.domain or node.subgraphs or node.op in ("Cast", "CastLike"):
         return None
     if node.op in _ON_FORMULAS and node.output.dtype == INT64 and is_from_sizes(node.output):
         return None
     for index, value in enumerate(node.inputs):
         if value and index != _TAKING_FORMULAS.get(node.op) and _is_formula(value):
             inputs = [*node.inputs[:index], _as_data(b, value), *node.inputs[index + 1 :]]
-            return _with_inputs(b, node, inputs)
+            results = b.ops(node.op, len(node.outputs), *inputs, **node.attrs)
+            return [b.assume(new, old.known_shape) for new, old in zip(results, node.outputs)]
     return None
-
-
-def _with_inputs(b: Builder, node: Node, inputs: list[Value | None]) -> list[Value] | None:
-    if node.subgraphs:
-        return None
-    results = b.ops(node.op, len(node.outputs), *inputs, **node.attrs)
-    return [b.assume(new, old.known_shape) for new, old in zip(results, node.outputs)]
 
 
 def _outputs_as_data(b: Builder) -> None:

@@ -1,6 +1,7 @@
 """A file for a target always loads there, with or without verification, if that runtime is installed."""
 
 import importlib
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,11 +23,17 @@ def load_in_targets(runners: Sequence[str], model: Model, path: Path) -> Iterato
             yield f"the file was not checked in {module.NAME}, which needs your kernels for its custom ops"
             continue
         name = module.NAME
+        # tract never finishes loading some graphs. Any other load takes a small part of this time.
+        seconds = 60 + path.stat().st_size / 2e6 + sum(1 for _ in model.graph.walk()) / 50
+        deadline = time.monotonic() + seconds
         try:
             with Child(module.library) as child:
                 name = name_and_version(child, runner)
-                child.load(module.Runner, path, limits=LIMITS)
+                child.load(module.Runner, path, limits=LIMITS._replace(seconds=seconds))
         except (Missing, Stopped) as error:
+            if time.monotonic() > deadline:
+                reason = f"{name} has not loaded the file after {seconds:.0f} s"
+                raise UnsupportedError(f"{reason}; {way_out_of_unforeseen(model)}") from None
             yield f"the file was not checked in {module.NAME}: {error}"
         except RunError as error:
             raise_if_blocked([Blocked(_obstacle(runner, name, model, path, error))])

@@ -5,12 +5,12 @@ from flow2onnx.builder.shape_values import elements
 from flow2onnx.builder.subgraphs import inline
 from flow2onnx.ir import Graph, Node, Value, dims
 from flow2onnx.ir.dtypes import BOOL, INT64
-from flow2onnx.rewrite import NoMatch, Rewritten
+from flow2onnx.rewrite import NoMatch, Rewritten, Rules
 from flow2onnx.targets.lowerings.gaps import Lowerings, target_of
 from flow2onnx.targets.lowerings.sizes import positions
-from flow2onnx.targets.traits import has_condition
+from flow2onnx.targets.op_traits import has_condition
 
-lowerings, unrolling = Lowerings(), Lowerings()
+lowerings, unrolling = Lowerings(), Rules()
 
 # A few rounds are quicker unrolled. Many are unrolled only if nothing else will do.
 _FEW_NODES, _MOST_NODES = 500, 20_000
@@ -33,9 +33,20 @@ def _can_scan(b: Builder, node: Node) -> bool:
     return count is not None and not (stacks and has_condition(node)) and _keeps_shapes(node)
 
 
-@unrolling.of("Loop")
+def _needs_unrolling(b: Builder, node: Node) -> bool:
+    """The loop of a gradient takes its count from the loop that it goes back through."""
+    readers = [reader for output in node.outputs for reader in output.consumers]
+    readers += [each for cast in readers if cast.op == "Cast" for each in cast.output.consumers]
+    counted = [loop for loop in readers if loop.op == "Loop" and loop.optional(0) and not loop[0].is_const]
+    return any(target_of(b).gaps(loop) for loop in (node, *counted))
+
+
+@unrolling.rule("Loop")
+@lowerings.rule("Loop")  # for those that other rules make
 def unroll(b: Builder, node: Node) -> Rewritten:
     """Loop(body)  ->  body, body, ..., if its count and its condition turn out to be constants"""
+    if not _needs_unrolling(b, node):
+        return None
     body, count, states = _parts(node)
     if count and not count.is_const:
         return NoMatch("its count is not a constant")

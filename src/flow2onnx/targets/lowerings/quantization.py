@@ -50,9 +50,9 @@ def quantize_in_floats(b: Builder, node: Node) -> Rewritten:
     """QuantizeLinear(x, scale, zero)  ->  Cast(Clip(Round(x / scale) + zero))"""
     if node.attrs.get("block_size") or node.output.dtype.kind not in "iu":
         return NoMatch("it has blocks, or is not of integers")
+    readers = node.output.consumers
     if all(
-        reader.op == "DequantizeLinear" and reader.inputs[1:] == node.inputs[1:]
-        for reader in node.output.consumers
+        each.op == "DequantizeLinear" and _quantizer_of(each) and target_of(b).gaps(each) for each in readers
     ):
         return None  # each reader replaces the pair
     return b.cast(_steps(b, node), node.output.dtype)

@@ -9,7 +9,7 @@ from flow2onnx.ir.dtypes import INT64, is_float
 from flow2onnx.rewrite import NoMatch, Rewritten
 from flow2onnx.targets.lowerings.gaps import Lowerings
 from flow2onnx.targets.lowerings.sizes import size_value
-from flow2onnx.targets.traits import resized_axes
+from flow2onnx.targets.op_traits import resized_axes
 
 lowerings = Lowerings()
 

@@ -1,0 +1,73 @@
+"""The tables hold in the installed runtimes, and each gap in them is closed by a lowering or refused."""
+
+import importlib
+from functools import cache, partial
+
+import pytest
+
+from flow2onnx.errors import UnsupportedError
+from flow2onnx.options import Options
+from flow2onnx.targets import target_for
+from flow2onnx.targets.support_table import support_table
+from flow2onnx.verify.runners import onnxruntime
+from flow2onnx.verify.runners.child_process import Child
+from probe_targets import MARK, PAGE, PROBES, measure, overview
+from target_probes.arithmetic import TYPES
+from target_probes.measurement import Measurement, instances
+
+RUNTIMES = ["openvino", "opencv", "tract"]
+# The ops that have a form for which there is no lowering.
+REFUSED = {
+    "openvino": "CumProd DFT Det GlobalLpPool Resize RoiAlign Scan",
+    "opencv": "BitShift Cast GlobalLpPool MeanVarianceNormalization RandomNormal RandomUniform "
+    "RandomUniformLike",
+    "tract": "",
+    "tensorrt": "Attention AveragePool BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Compress "
+    "CumProd DFT Det MaxPool NonMaxSuppression NonZero QLinearConv QLinearMatMul QuantizeLinear Range "
+    "ReduceSum Resize RoiAlign Unique",
+}
+
+
+@cache
+def plain_instances():
+    found = [
+        (probe, is_open, next(instances(probe, TYPES, is_open), None))
+        for probe in PROBES
+        for is_open in (False, True)
+    ]
+    return [(probe, is_open, *instance) for probe, is_open, instance in found if instance]
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_each_gap_is_closed_or_refused(name, tmp_path):
+    target, refused, failures = target_for(Options(targets=[name])), set(), []
+    runners = [partial(onnxruntime.Runner, optimized=False)]
+    runners += [importlib.import_module(module).Runner for module in target.runners if name in RUNTIMES]
+    with Child() as child:
+        measurements = [Measurement(child, runner, tmp_path) for runner in runners]
+        for probe, is_open, plain, dtype, expected in plain_instances():
+            if not target.gaps(plain.node):
+                continue
+            try:
+                lowered = probe.instance(dtype, is_open, target)
+            except UnsupportedError:
+                refused.add(probe.op)
+                continue
+            lowered.feeds = plain.feeds
+            for runner, measurement in zip(runners, measurements):
+                outcome, detail = measurement.run(lowered, expected)
+                failures += [(probe.op, sorted(plain.traits), runner, detail)] if outcome else []
+    assert not failures, "\n".join(map(str, failures))
+    assert " ".join(sorted(refused)) == REFUSED[name]
+
+
+@pytest.mark.parametrize("name", RUNTIMES)
+def test_a_sample_of_the_table_holds(name):
+    """A newer runtime may close a gap. It must not have one that the table lacks."""
+    _, rows = measure(name, ["Softplus", "LogSoftmax", "GatherND", "DFT"])
+    for op, row in rows.items():
+        assert row["gaps"].keys() <= support_table(name).rows[op]["gaps"].keys(), op
+
+
+def test_the_page_shows_the_tables():
+    assert PAGE.read_text().endswith(MARK + overview()), "run python tools/probe_targets.py"
