@@ -21,9 +21,10 @@ REFUSED = {
     "openvino": "CumProd DFT Det GlobalLpPool Resize RoiAlign Scan",
     "opencv": "BitShift Cast GlobalLpPool MeanVarianceNormalization RandomNormal RandomUniform "
     "RandomUniformLike",
-    "tract": "",
+    "tract": "AveragePool ConstantOfShape Conv CumProd DFT Det Expand GlobalLpPool Hardmax If LpPool MaxPool "
+    "QLinearConv ReduceSum Reshape Resize RoiAlign Tile Unique",
     "tensorrt": "Attention AveragePool BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Compress "
-    "CumProd DFT Det MaxPool NonMaxSuppression NonZero QLinearConv QLinearMatMul QuantizeLinear Range "
+    "CumProd DFT Det MaxPool NonMaxSuppression NonZero QLinearConv QLinearMatMul Range "
     "ReduceSum Resize RoiAlign Unique",
 }
 

@@ -99,7 +99,10 @@ def _order_ties(b: Builder) -> None:
             b.note("OpenVINO's TopK gives equal elements in an order of its own")
             return NoMatch("its keys would not fit in 32 bits")
         attrs, size, count = node.attrs_with(sorted=1), b.dim(x, axis), b.reshape(k, [])
-        smallest = lambda keys: b.ops("TopK", 2, keys, k, axis=axis, largest=0)[0]
+
+        def smallest(keys: Value) -> Value:
+            return b.ops("TopK", 2, keys, k, axis=axis, largest=0)[0]
+
         with b.inside(b.graph):  # a new node, since the replacement must not read the one that it replaces
             last = b.slice(b.ops("TopK", 2, x, k, **attrs)[0], [-1], [2**31 - 1], [axis])
         # Choose the elements: first all that beat the last one, and then its equals, each by their index.

@@ -59,6 +59,15 @@ def mish(b: Builder, node: Node) -> Value:
     return node[0] * b.op("Tanh", b.op("Softplus", node[0]))
 
 
+@lowerings.of("Gelu")
+def gelu(b: Builder, node: Node) -> Value:
+    """Gelu(x)  ->  x * (1 + Erf(x / sqrt(2))) / 2, or the same with Tanh for its approximation"""
+    x = node[0]
+    if node.attrs.get("approximate") == "tanh":
+        return x * b.op("Sigmoid", (x + x * x * x * 0.044715) * (2 * math.sqrt(2 / math.pi)))
+    return x * (b.op("Erf", x * math.sqrt(0.5)) + 1) * 0.5
+
+
 @lowerings.of("HardSwish")
 def hard_swish(b: Builder, node: Node) -> Value:
     """HardSwish(x)  ->  x * Clip(x / 6 + 1 / 2, 0, 1)"""

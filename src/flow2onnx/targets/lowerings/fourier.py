@@ -1,6 +1,7 @@
 """The Fourier transform as a matrix product."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ def transform_by_matrix(b: Builder, node: Node) -> Rewritten:
     if axis is None or (given and not given.is_const) or (is_inverse and is_one_sided):
         return NoMatch("its form is not a plain transform along a known axis")
     size, parts = x.shape[axis], x.shape[-1]
-    length = given.item() if given else size
+    length: Any = given.item() if given else size
     if not isinstance(size, int) or not isinstance(parts, int) or length > _LONGEST:
         return NoMatch(f"its length is not a constant up to {_LONGEST}")
     roots = _roots(size, length, length // 2 + 1 if is_one_sided else length)

@@ -12,14 +12,18 @@ from flow2onnx.targets.target import Gap, Target
 
 
 class Lowerings(Rules):
-    def of(self, *ops: str, blamed: str | tuple[str, ...] = "") -> Callable[[Rule], Rule]:
-        """Add a rule for nodes of these ops that the target cannot run, whatever their element type.
+    def of(
+        self, *ops: str, blamed: str | tuple[str, ...] = "", any_gap: bool = False
+    ) -> Callable[[Rule], Rule]:
+        """Add a rule for nodes of these ops that the target cannot run. A type counts only with `any_gap`.
 
         With `blamed`, only if a trait that begins so is part of the cause. All ranks are known to the rule.
         """
 
         def is_ours(gap: Gap) -> bool:
-            return not gap.is_of_type and (not blamed or any(name.startswith(blamed) for name in gap.traits))
+            if blamed:
+                return any(name.startswith(blamed) for name in gap.traits)
+            return any_gap or not gap.is_of_type
 
         def register(rule: Rule) -> Rule:
             @functools.wraps(rule)

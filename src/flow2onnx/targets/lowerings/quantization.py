@@ -29,7 +29,7 @@ def as_symmetric_int8(b: Builder, node: Node) -> Value | None:
     return b.op("DequantizeLinear", signed, node[1], middle, **node.attrs)
 
 
-@lowerings.of("DequantizeLinear")
+@lowerings.of("DequantizeLinear", any_gap=True)
 def dequantize_in_floats(b: Builder, node: Node) -> Rewritten:
     """DequantizeLinear(q, scale, zero)  ->  (q - zero) * scale"""
     if node.attrs.get("block_size") or node[0].dtype.kind not in "iu":

@@ -55,7 +55,7 @@ def cell_in_a_loop(b: Builder, node: Node) -> Rewritten:
         _layer(b, node, index, is_backward, [next(activations) for _ in USUAL_ACTIVATIONS[node.op]])
         for index, is_backward in enumerate(backward)
     ]
-    results = []
+    results: list[Value] = []
     for output, parts in zip(node.outputs, zip(*layers)):
         axis = 0 if results else 1
         results.append(b.assume(b.concat([b.unsqueeze(part, [axis]) for part in parts], axis), output.shape))

@@ -85,16 +85,20 @@ def _within(b: Builder, index: Value, size: Value) -> Value:
     return b.op("Min", b.op("Max", index, 0), size - 1)
 
 
+def _cubic_weights(fraction: Value, a: float) -> dict[int, Value]:
+    """Of the four neighbours, by their offset from the one below."""
+    near = {offset: (d * (a + 2) - (a + 3)) * d * d + 1 for offset, d in ((0, fraction), (1, 1 - fraction))}
+    far = {offset: (((d - 5) * d + 8) * d - 4) * a for offset, d in ((-1, fraction + 1), (2, 2 - fraction))}
+    return near | far
+
+
 def _interpolated(b: Builder, x: Value, axis: int, top: Value, bottom: Value, node: Node) -> Value:
     size, below = b.dim(node[0], axis), _rounded(top, bottom, "floor")
     fraction = b.cast(top - below * bottom, x.dtype) / b.cast(bottom, x.dtype)
     if node.attrs["mode"] == "linear":
         weights = {0: 1 - fraction, 1: fraction}
     else:
-        a = node.attrs.get("cubic_coeff_a", -0.75)
-        near = lambda d: (d * (a + 2) - (a + 3)) * d * d + 1
-        far = lambda d: (((d - 5) * d + 8) * d - 4) * a
-        weights = {-1: far(fraction + 1), 0: near(fraction), 1: near(1 - fraction), 2: far(2 - fraction)}
+        weights = _cubic_weights(fraction, node.attrs.get("cubic_coeff_a", -0.75))
     if node.attrs.get("exclude_outside"):
         for offset, weight in weights.items():
             weights[offset] = b.where((below + offset < 0) | (below + offset > size - 1), 0, weight)
