@@ -40,6 +40,7 @@ class CoverageSearch:
         child.load(COVERAGE, model, LARGE_WEIGHTS)
         self._child, self._candidate, self._limits = child, candidate, reference.limits
         self._most_tries = _MOST_TRIES if reference.is_light else _MOST_TRIES // 10
+        self._slowest = 0.0  # the seconds of a run on a sample
         self._is_searchable: Array = child.call("searchable")
         self._happened = np.zeros(len(self._is_searchable), bool)
         self._best = np.full(len(self._happened), -np.inf)
@@ -48,7 +49,9 @@ class CoverageSearch:
     def measure(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
             if not self._happened.all():
+                start = time.monotonic()
                 scores = self._scores(sample.feed)
+                self._slowest = max(self._slowest, time.monotonic() - start)
                 self._happened |= scores > 0
                 if sample.size <= _MOST_VARIED:
                     self._keep_if_closer(sample.feed, scores)
@@ -57,6 +60,8 @@ class CoverageSearch:
         """Hill climbing on the file alone. The source runs only on a feed that brings about a new event."""
         rng, found = np.random.default_rng(2), list[Sample]()
         deadline = time.monotonic() + _MOST_SECONDS
+        # Other values may keep a loop from ever ending.
+        self._limits = self._limits._replace(seconds=min(1 + 10 * self._slowest, self._limits.seconds))
         last_progress = 0
         for number in range(self._most_tries):
             wanted = [

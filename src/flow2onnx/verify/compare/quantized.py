@@ -50,7 +50,12 @@ def check_op_by_op(
         ours: dict[str, Quantized] = child.call(
             "run", candidate.file_feed(feed), fed, limits=reference.limits
         )
-        pairs = {name: pair for name, tensor in ours.items() if (pair := _closest(tensor, theirs))}
+        scales = child.call("scales")
+        pairs = {
+            name: pair
+            for name, tensor in ours.items()
+            if (pair := _closest(tensor.steps, scales[name], theirs))
+        }
         related = {name: pair.steps for name, pair in pairs.items() if pair.is_related}
         settled = {name for name in fed.keys() & related.keys() if np.array_equal(fed[name], related[name])}
         if settled == related.keys():
@@ -90,12 +95,13 @@ def _mismatch(verdict: Verdict, tensor: str, gap: int) -> Verdict:
     return replace(verdict, status=Status.MISMATCH, reason=reason, cause=cause)
 
 
-def _closest(ours: Quantized, theirs: Mapping[str, Quantized]) -> _Pair | None:
+def _closest(ours: Array, scales: set[float], theirs: Mapping[str, Quantized]) -> _Pair | None:
     pairs = (
-        _Pair(name, steps, float(np.mean(np.square(steps - ours.steps, dtype=np.float32))))
+        _Pair(name, steps, float(np.mean(np.square(steps - ours, dtype=np.float32))))
         for name, tensor in theirs.items()
-        if tensor.steps.size == ours.steps.size > 0 and math.isclose(tensor.scale, ours.scale, rel_tol=1e-6)
-        for steps in _layouts(tensor.steps, ours.steps.shape)
+        if tensor.steps.size == ours.size > 0
+        if any(math.isclose(tensor.scale, scale, rel_tol=1e-6) for scale in scales)
+        for steps in _layouts(tensor.steps, ours.shape)
     )
     return min(pairs, key=lambda pair: pair.error, default=None)
 

@@ -40,7 +40,10 @@ class QuantizedRunner:
                 scale, zero = [*grid, np.zeros((), np.uint8)][:2]
                 if scale.size == zero.size == 1:
                     self._grids[node.output[0]] = _Grid(scale.item(), zero.item(), zero.dtype)
+        self._scales = {name: {grid.scale} for name, grid in self._grids.items()}
         for node in graphs.walk(graph):
+            if node.op_type == "DequantizeLinear" and node.input[0] in self._scales:
+                self._scales[node.input[0]].update(constants.get(node.input[1], np.empty(0)).flat)
             node.input[:] = [f"fed/{name}" if name in fed else name for name in node.input]
         for name in fed:
             element = helper.np_dtype_to_tensor_dtype(self._grids[name].dtype)
@@ -51,6 +54,10 @@ class QuantizedRunner:
     def sources(self) -> dict[str, set[str | None]]:
         """The quantized tensors that each is computed from. None stands for a loop or a recurrent layer."""
         return {name: self._sources[name] for name in self._grids}
+
+    def scales(self) -> dict[str, set[float]]:
+        """Those with which each tensor is written and read. In a right file, that is one."""
+        return self._scales
 
     def run(self, feed: Arrays, steps: Arrays | None = None) -> dict[str, Quantized]:
         """`steps` are those of the tensors that are fed."""
