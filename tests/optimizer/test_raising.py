@@ -107,7 +107,8 @@ JAX_ROWS = [
     JaxRow("not_a_mean", lambda x: x.sum(0) / x.shape[1], X, shapes=ANY, ReduceMean=0),
     JaxRow("layer_norm", layer_norm, X, shapes=ANY, LayerNormalization=1, Add=0),
     JaxRow("statistics_with_another_use", lambda x: (layer_norm(x), x.mean(-1)), X, ReduceMean=2),
-    JaxRow("group_norm", group_norm, IMAGES, shapes="n, h, w, _", InstanceNormalization=1, Expand=0),
+    JaxRow("group_norm", group_norm, IMAGES, shapes=BATCH, InstanceNormalization=1, Expand=0),
+    JaxRow("group_norm_of_a_photo", group_norm, noise(1, 600, 600, 8) + 1, shapes="n, h, w, _", Expand=0),
     JaxRow(
         "not_group_norm",
         lambda x: group_norm(x, lambda s: jnp.tile(s, (1, 4))),
