@@ -19,6 +19,7 @@ accurate_sums = Rules()
 
 _LONGEST = 2**13  # the error of this many equal terms stays near 1e-5
 _LONGEST_ROW = 2**16  # the same for the kernel of a layer normalization
+_LARGEST_GROUP = 2**20  # and for that of an instance normalization, against XLA
 _NEAR = 50  # how many nodes back a convolution is looked for
 _EPSILON = 1e-5  # ONNX's default
 
@@ -54,6 +55,27 @@ def norm_of_one_channel(b: Builder, node: Node) -> Value | None:
     """InstanceNormalization(x)  ->  its formula, for long sums over a single channel"""
     x = node[0]
     return _normalized(b, node, range(2, x.rank)) if _is_one_large_channel(x) else None
+
+
+@accurate_sums.rule("InstanceNormalization")
+def norm_from_xla(b: Builder, node: Node) -> Value | None:
+    """InstanceNormalization(x)  ->  its formula, with the rows summed first
+
+    XLA adds in a tree in any layout. The kernel is 2e-4 off that at five million elements.
+    """
+    x, scale, bias = node.operands
+    if not node.origin.op.startswith("stablehlo.") or x.dtype != FLOAT32 or len(x.known_shape or ()) < 4:
+        return None
+    if dims.bounds(dims.product(x.shape[2:]))[1] <= _LARGEST_GROUP:
+        return None
+
+    def mean(y: Value) -> Value:
+        return b.reduce("Mean", b.reduce("Mean", y, [-2], keepdims=True), range(2, x.rank), keepdims=True)
+
+    centred = x - mean(x)
+    scale, bias = (b.unsqueeze(vector, range(1, x.rank - 1)) for vector in (scale, bias))
+    y = centred * (scale / b.op("Sqrt", mean(centred * centred) + node.attrs.get("epsilon", _EPSILON)))
+    return y if bias.is_const and not bias.array().any() else y + bias
 
 
 @accurate_sums.rule("LayerNormalization", "RMSNormalization")
