@@ -65,7 +65,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--conversions", type=int, default=3, help="how many to take the quickest of")
-    parser.add_argument("--runs", type=int, default=20, help="how many to take the quickest of")
+    parser.add_argument("--runs", type=int, default=50, help="how many to take the quickest of")
     args = parser.parse_args()
     export(args.folder, args.models)
     compile_packages("flow2onnx")
