@@ -174,7 +174,7 @@ def add_verification_flags(parser: Parser, *, is_optional: bool = True) -> None:
     if is_optional:
         either.add_argument("--no-verify", action="store_true", help="only check that the file loads")
     either.add_argument("--require-verified", action="store_true", help='fail on "not verified"')
-    group.add_argument("--sample-inputs", type=Path, metavar="FILE", help="an .npz file of inputs to try")
+    group.add_argument("--sample-inputs", type=Path, metavar="FILE", help="inputs to try: .npz or .npy")
     group.add_argument("--rtol", type=tolerance, metavar="X", help="the relative tolerance")
     group.add_argument("--atol", type=tolerance, metavar="X", help="the absolute tolerance")
 

@@ -110,6 +110,7 @@ def _verification(report: Report) -> dict[str, Any]:
         "samples": 0,
         "differences": [],
         "cause": None,
+        "coverage": None,
         "notes": [],
     }
 
