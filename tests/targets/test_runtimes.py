@@ -58,6 +58,13 @@ def growing_list(b, x):
     return b.loop(body, start, count=b.const(9))
 
 
+def image_from_a_branch(b, x):
+    def branch(y):
+        return b.cond(b.reduce("Sum", x) > 100, lambda: [y * 2], lambda: [-y])[0]
+
+    return b.channels_last(branch(b.op("Conv", branch(x), weights(5, 1, 4, 1), weights(5))))
+
+
 def halving(b, x, count):
     return b.loop(lambda i, y: [None, y * 0.5], [x], count=count)
 
@@ -89,6 +96,8 @@ CASES = {
     "openvino-division_by_a_reduction": (lambda b, x: 120 / b.reduce("Max", b.op("Abs", x) + 1), ints("n")),
     "openvino-empty_constant": (lambda b, x: [-x, b.const(np.zeros((2, 0, 5), np.float32))], floats("n")),
     "openvino-growing_list": (growing_list, floats(3)),
+    "openvino-image_from_a_branch": (image_from_a_branch, floats("n", 1, 9, 6)),
+    "opencv-image_from_a_branch": (image_from_a_branch, floats("n", 1, 9, 6)),
     "opencv-gate": (squeeze_and_excite, floats("n", 3, 5, 5)),
     "opencv-counted_loop": (halving, floats("n", 3), ints()),
     "opencv-integer_lookup": (integer_lookup, ints("n", 3)),

@@ -68,7 +68,6 @@ def normalizations():
     yield probe("LpNormalization", SIGNAL, axis=1)
     yield probe("MeanVarianceNormalization", IMAGE)
     yield probe("LRN", IMAGE, size=3, alpha=0.3, beta=0.6, bias=2.0)
-    yield probe("Dropout", IMAGE)
     yield probe("Attention", Fed(2, 3, 7, 4), Fed(2, 3, 9, 4), Fed(2, 3, 9, 4), opset=23)
     heads = Fed(2, 4, 7, 4), Fed(2, 1, 7, 4), Fed(2, 1, 7, 4)
     yield probe("Attention", *heads, Fed(2, 1, 7, 7), scale=0.3, opset=23)
@@ -170,6 +169,10 @@ def quantization():
         yield probe(
             "QuantizeLinear", IMAGE, build=there_and_back(scale, zero), opset=21 if zero.itemsize > 1 else 18
         )
+    for old, new in ((np.int8(0), np.uint8(128)), (np.uint8(128), np.int8(0))):
+        dequantized = lambda b, x, old=old: b.op("DequantizeLinear", x, scale, old)
+        build = lambda b, x, new=new, first=dequantized: there_and_back(scale, new)(b, first(b, x))
+        yield probe("QuantizeLinear", Fed(2, 5, dtype=old.dtype), build=build)
     yield probe("DequantizeLinear", Fed(2, 5), build=stored(np.int8, scale, np.int8(0)))
     yield probe("DequantizeLinear", Fed(2, 5), build=stored(np.int8, scales, np.zeros(4, np.int8), axis=1))
     for zero in (np.int8(-5), np.uint8(0), np.uint8(128), np.int32(0)):
@@ -186,8 +189,41 @@ def quantization():
     yield probe("QLinearMatMul", rows, scale, zero, matrix, scale, zero, scale, zero)
 
 
+def quantized_layers():
+    window = {"kernel_shape": [2, 2]}
+    layers = {
+        **{op: ((), {}) for op in "Abs GlobalAveragePool HardSwish LeakyRelu Relu Sigmoid Tanh".split()},
+        **dict.fromkeys(("AveragePool", "MaxPool"), ((), window)),
+        "Softmax": ((), {"axis": 1}),
+        "LogSoftmax": ((), {"axis": 1}),
+        "ReduceMean": ((), {"axes": [2, 3]}),
+        "ReduceMax": ((), {"axes": [1]}),
+        "Transpose": ((), {"perm": [0, 2, 3, 1]}),
+        "Reshape": (([0, -1],), {}),
+        "Pad": (([0, 0, 1, 1] * 2,), {}),
+        "Clip": ((-1, 1), {}),
+    }
+
+    def build(b, x, op, inputs, attrs):
+        zero = x.dtype.type(0)
+        y = b.op(op, b.op("DequantizeLinear", x, np.float32(0.37), zero), *inputs, **attrs)
+        return [b.op("DequantizeLinear", b.op("QuantizeLinear", y, scale, zero), scale, zero)]
+
+    scale = np.float32(0.0213)
+    for (op, (inputs, attrs)), dtype in product(layers.items(), (np.int8, np.uint8)):
+        x = Fed(2, 4, 7, 9, dtype=dtype)
+        yield probe("QuantizeLinear", x, build=partial(build, op=op, inputs=inputs, attrs=attrs))
+
+
+def _drops_about_half(b, x):
+    kept = b.ops("Dropout", 2, x, np.float32(0.5), True)[1]
+    return [b.op("Abs", b.reduce("Mean", b.cast(kept, np.float32)) - 0.5) < 0.2]
+
+
 def random_numbers():
     """Only the shape and the range of the numbers can be compared."""
+    yield probe("Dropout", IMAGE, build=lambda b, x: [-b.op("Dropout", x)])
+    yield probe("Dropout", IMAGE, build=_drops_about_half)
     is_drawn = lambda b, x, drawn: [b.where(b.op("Abs", drawn) < 100, x, -x)]
     for op in ("RandomUniform", "RandomNormal"):
         yield probe(op, Fed(3, 4), build=lambda b, x, op=op: is_drawn(b, x, b.op(op, shape=[3, 4])))
@@ -201,5 +237,6 @@ PROBES = [
     *resampling(),
     *recurrent(),
     *quantization(),
+    *quantized_layers(),
     *random_numbers(),
 ]

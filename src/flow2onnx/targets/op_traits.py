@@ -195,3 +195,13 @@ def _quantizer(node: Node) -> Iterator[str]:
         yield "a zero point"
     if not node[0].is_const and node.op == "DequantizeLinear" and not node[0].made_by("QuantizeLinear"):
         yield "integers from another op"
+    if (source := node[0].made_by("DequantizeLinear")) and source[0].dtype != integers.dtype:
+        yield "a change of sign"
+    if (inner := node[0].node) and inner.operands and inner.operands[0].made_by("DequantizeLinear"):
+        yield f"a quantized {inner.op}"  # which a runtime may fuse into a kernel on integers
+
+
+@_finds_traits("Dropout")
+def _dropout(node: Node) -> Iterator[str]:
+    if (flag := node.optional(2)) and not (flag.is_const and not flag.item()):
+        yield "training"

@@ -121,6 +121,20 @@ def _order_ties(b: Builder) -> None:
         rules(b)
 
 
+def _copy_open_results(b: Builder) -> None:
+    """If(...)  ->  Max(y, y) of its result y. A Conv that takes a view of y itself reads stale memory."""
+    graph = b.model.graph
+    for node in [node for node in graph.nodes if node.op in ("If", "Loop")]:
+        b.origin = node.origin
+        for y in node.outputs:
+            if y.dtype.kind == "f" and y.static_shape is None and len(y.known_shape or ()) > 2:
+                readers, copy = set(y.consumers), b.op("Max", y, y)
+                for reader in readers:
+                    for index in [index for index, value in enumerate(reader.inputs) if value is y]:
+                        reader.set_input(index, copy)
+    sort_nodes(graph)
+
+
 def _compute_empty_constants(b: Builder) -> None:
     """OpenVINO reads an empty constant as a scalar. An empty Slice keeps its shape."""
     graph, folds = b.model.graph, b.folds
@@ -140,7 +154,7 @@ OPENVINO = Target(
     tables=(support_table("openvino"),),
     limits=(_wide_constants, _reshaping_loops),
     model_limits=(_wide_inputs,),
-    preparations=(_note_narrowing, _order_ties, _compute_empty_constants),
+    preparations=(_note_narrowing, _order_ties, _copy_open_results, _compute_empty_constants),
     rules=_rules,
     runners=("flow2onnx.verify.runners.openvino",),
     unwanted_workarounds=exact_integers,  # they split numbers into words of 32 bits

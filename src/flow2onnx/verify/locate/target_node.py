@@ -19,6 +19,7 @@ from flow2onnx.verify.runners.targets import LIMITS
 from flow2onnx.verify.verdict import Cause
 
 _TOLERANCE = 1e-3  # of a tensor's mean magnitude. Rounding stays far below it, and a fault goes far above
+_QUANTIZED_TOLERANCE = 0.1  # of a tensor's norm
 
 
 class Culprit(NamedTuple):
@@ -52,6 +53,7 @@ class _Search:
         self._model = onnx.shape_inference.infer_shapes(onnx.load(path))
         graph = self._model.graph
         self._makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+        self._is_quantized = any(node.op_type == "QuantizeLinear" for node in graph.node)
         self._types = {value.name: value for value in (*graph.value_info, *graph.output)}
 
     def first(self) -> Culprit | None:
@@ -92,7 +94,7 @@ class _Search:
             raise
         except RunError:
             return True
-        return any(_differs(array, expected[name]) for name, array in results.items())
+        return any(_differs(array, expected[name], self._is_quantized) for name, array in results.items())
 
     def _write_part(self, index: int) -> list[str] | None:
         """Write what leads up to this node, and give its inputs. None if it cannot be a model's end."""
@@ -124,9 +126,12 @@ def _is_small_int64(tensor: onnx.TypeProto.Tensor) -> bool:
     return tensor.elem_type == onnx.TensorProto.INT64 and is_small
 
 
-def _differs(actual: Array, expected: Array) -> bool:
+def _differs(actual: Array, expected: Array, is_quantized: bool) -> bool:
     if actual.shape != expected.shape:
         return True
+    if is_quantized:  # where rounding moves single values by whole steps
+        error = np.linalg.norm(actual.astype(float) - expected)
+        return bool(error > _QUANTIZED_TOLERANCE * np.linalg.norm(expected.astype(float)))
     if expected.dtype.kind != "f":
         return not np.array_equal(actual, expected)
     tolerance = max(_TOLERANCE, 10 * float(np.finfo(expected.dtype).eps))
