@@ -164,7 +164,7 @@ def reduction(d, x):
 @recipe("fi", AXES, rounds=True)
 def running_total(d, x):
     axis, reverse = d.axis(x), d.random() < 0.5
-    own = f"lax.reduce({x}, {x}.dtype.type(0), lambda p, q: jnp.maximum(abs(p), abs(q)), {d.axes(x)})"
+    own = f"lax.reduce(abs({x}), {x}.dtype.type(0), lambda p, q: jnp.maximum(abs(p), abs(q)), {d.axes(x)})"
     return d.choice(
         [f"lax.{name}({x}, {axis}, {reverse})" for name in ("cumsum", "cummax", "cummin")] + [own]
     )

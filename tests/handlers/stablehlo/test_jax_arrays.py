@@ -51,7 +51,9 @@ JAX_ROWS = [
         X,
         shapes="n, m",
     ),
-    JaxRow("nothing", lambda x: (x[:0], x[:0].sum(0), x[:, :0] @ x[:0], jnp.concatenate([x[:0], x])), X),
+    JaxRow(
+        "nothing", lambda x: (lax.erfc(x[:0]), x[:0].sum(0), x[:, :0] @ x[:0], jnp.concatenate([x[:0], x])), X
+    ),
     JaxRow("slices", lambda x: (x[1:, ::2], x[:-1], x[::-2]), X, shapes="n + 2, _"),
     JaxRow("split", lambda x: jnp.split(x, 2, 1), X, shapes="n, _", Shape=0),
     JaxRow("pad", lambda x: lax.pad(x, x[0, 0], [(1, -1, 2), (-7, 8, 0)]), X, shapes="n, m"),

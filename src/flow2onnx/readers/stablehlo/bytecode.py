@@ -128,7 +128,7 @@ def decode_constant(op: Any, of: TensorType) -> np.ndarray:
         if not isinstance(attribute, ir.DenseElementsAttr):
             raise UnsupportedError("a constant of its StableHLO module is not stored in it; export it again")
         array = np.asarray(memoryview(attribute))
-        return np.array(array.flat[0] if attribute.is_splat else array, of.dtype)
+        return np.array(array.flat[0] if attribute.is_splat and array.size else array, of.dtype)
     # The bindings give no buffer of the other types, but MLIR prints them exactly.
     text = op.get_asm(use_local_scope=True).partition("dense<")[2].partition(">")[0]
     if text.startswith('"0x'):
