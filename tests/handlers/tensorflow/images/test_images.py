@@ -74,6 +74,7 @@ def glimpses(op):
 
 ROWS = [
     Row("contrast", tf.image.adjust_contrast, COLOURS, 1.7),
+    Row("contrast of a white photo", tf.image.adjust_contrast, np.full((480, 640, 3), 255, np.float32), 3.0),
     Row(
         "hue",
         lambda x: [tf.image.adjust_hue(x, delta) for delta in (0.0, 0.3, -0.8)],

@@ -9,7 +9,8 @@ from flow2onnx.translate.registry import tf_op
 @tf_op("AdjustContrastv2")
 def adjust_contrast(b: Builder, images: Value, factor: Value) -> Value:
     x = b.cast(images, FLOAT32)
-    mean = b.reduce("Mean", x, [-3, -2], keepdims=True)
+    # One axis at a time: TensorFlow's kernel adds in a tree, and one long float32 sum would be 0.4% off.
+    mean = b.reduce("Mean", b.reduce("Mean", x, [-3], keepdims=True), [-2], keepdims=True)
     return b.cast((x - mean) * factor + mean, images.dtype)
 
 
