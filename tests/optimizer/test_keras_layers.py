@@ -1,10 +1,12 @@
 """The layers of Keras 2 and 3, as those write them, become the nodes that they are."""
 
 import keras
+import numpy as np
 import pytest
 import tf_keras
 
-from oracle import Fixed, Row, noise
+from graphs import checked_session, op_counts
+from oracle import Fixed, Row, convert, noise
 
 ROWS_OF_8 = Fixed(noise(2, 5, 8), [None, None, 8])
 IMAGE = Fixed(noise(2, 4, 6, 8), [None, None, None, 8])
@@ -44,3 +46,21 @@ def test_a_layer_is_one_node(name, library, opsets):
     row = Row(name, layer, x, min_opset=min_opset, counts=counts)
     for is_dynamic in (False, True):
         row.check(opsets, is_dynamic)
+
+
+@pytest.mark.parametrize("library", [tf_keras, keras], ids=["keras2", "keras3"])
+def test_a_group_norm_of_any_size_keeps_its_digits_on_a_large_picture(library):
+    """onnxruntime's GroupNormalization would be off by 0.008 here."""
+    layer = library.layers.GroupNormalization(2)
+    layer.build(tuple(IMAGE.shape))
+    _, source = Row("group norm", layer, IMAGE).source(True)
+    encoded = convert(source, 21)
+    counts = op_counts(encoded)
+    assert [counts[op] for op in ("GroupNormalization", "InstanceNormalization", "ReduceMean")] == [0, 1, 0]
+
+    picture = np.random.default_rng(0).uniform(200, 255, (1, 512, 512, 8)).astype(np.float32)
+    groups = picture.astype(np.float64).reshape(-1, 2, 4)
+    mean, variance = groups.mean((0, 2), keepdims=True), groups.var((0, 2), keepdims=True)
+    exact = ((groups - mean) / np.sqrt(variance + layer.epsilon)).reshape(picture.shape)
+    (found,) = checked_session(encoded).run(None, {source.inputs[0].name: picture})
+    np.testing.assert_allclose(found, exact, atol=1e-3)

@@ -94,7 +94,7 @@ def norm_of_long_rows(b: Builder, node: Node) -> Value | None:
 def norm_of_large_groups(b: Builder, node: Node) -> Value | None:
     """GroupNormalization(x)  ->  InstanceNormalization(x, in groups) * scale + bias
 
-    onnxruntime has no kernel for it, and the formula that it falls back on is 1% off at 256 x 256 pixels.
+    onnxruntime has no kernel for it, and its own formula is 1% off on a bright 512 x 512 picture.
     """
     x, groups = node[0], node.attrs["num_groups"]
     if x.dtype != FLOAT32 or x.known_shape is None or not _is_long([x.shape[1] // groups, *x.shape[2:]]):
