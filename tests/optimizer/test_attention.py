@@ -30,9 +30,9 @@ def heads(b, x, seed, count=4, bias=1.0):
     return b.transpose(split, [0, 2, 1, 3])
 
 
-def attend(b, q, k, v, mask=lambda scores: scores, scale=0.5, axis=3):
+def attend(b, q, k, v, mask=lambda scores: scores, scale=0.5, axis=3, after=lambda p: p):
     scores = mask(q @ b.transpose(k, [0, 1, 3, 2]) * scale)
-    y = b.op("Softmax", scores + 1e-9, axis=axis) @ v
+    y = after(b.op("Softmax", scores + 1e-9, axis=axis)) @ v
     return b.reshape(b.transpose(y, [0, 2, 1, 3]), [0, 0, 16], zero_copies=True)
 
 
@@ -85,6 +85,29 @@ def masked(mask, **options):
     return lambda b, x, m: layer(b, x, lambda scores: mask(b, scores, m), **options), TOKENS, PADDING
 
 
+def zeroed(flags, after):
+    """As Keras 3 has it, with the probabilities masked once more."""
+
+    def build(b, x, m):
+        mask = lambda scores: b.where(both(b, m), scores, -1e9)
+        return layer(b, x, mask, after=lambda probabilities: after(b, probabilities, flags(b, m)))
+
+    return build, TOKENS, PADDING
+
+
+def merged_heads(b, x, bias=None, past=(), between=lambda scores: scores):
+    """As BART has it, on tensors of the shape [batch * heads, length, size]."""
+    batch, length, _ = b.dims(x)
+    q, *new = (heads(b, x, seed) for seed in (1, 2, 3))
+    joined = [b.concat(parts, 2) for parts in zip(past, new)]
+    q, k, v = (b.reshape(each, [batch * 4, -1, 4]) for each in (q, *(joined or new)))
+    scores = between(q @ b.transpose(k, [0, 2, 1]) * 0.5)
+    if bias:
+        scores = b.reshape(b.reshape(scores, [batch, 4, length, length]) + bias, [batch * 4, length, length])
+    y = b.reshape(b.op("Softmax", scores, axis=2) @ v, [batch, 4, length, 4])
+    return [b.reshape(b.transpose(y, [0, 2, 1, 3]), [batch, length, 16]), *(-each for each in joined)]
+
+
 # The graph, and what its Attention node has beside q, k and v.
 FUSED = {
     "plain": ((layer, TOKENS), ""),
@@ -112,6 +135,18 @@ FUSED = {
     "not causal if shifted": (masked(lambda b, s, m: b.where(triangle(b, s, 1), s, -1e9)), "mask"),
     "not causal if reversed": (masked(lambda b, s, m: b.where(visible(b, s), -1e9, s)), "mask"),
     "causal and padding": (masked(lambda b, s, m: b.where(visible(b, s), s, -1e30) + padding(b, m)), "mask"),
+    "two masks of the lowest": (
+        masked(lambda b, s, m: b.where(visible(b, s), s, LOWEST) + padding(b, m, LOWEST)), "mask"),
+    "a bias of three dims": (masked(lambda b, s, m: s + weights(4, 1, 1) * b.reduce("Max", m, [0])), "mask"),
+    "whole queries filled": (masked(lambda b, s, m: b.where(b.unsqueeze(m > 0, [1, 3]), s, -1e9)), "mask"),
+    "probabilities selected": (zeroed(both, lambda b, p, flags: b.where(flags, p, 0)), "mask"),
+    "probabilities multiplied": (zeroed(both, lambda b, p, flags: p * b.cast(flags, np.float32)), "mask"),
+    "heads in the batch": ((merged_heads, TOKENS), ""),
+    "heads in a batch of one": ((merged_heads, [1, "s", 16]), ""),
+    "heads in the batch, padded": (
+        (lambda b, x, m: merged_heads(b, x, padding(b, m, -1e8)), TOKENS, PADDING), "mask"),
+    "heads in the batch, with a cache": (
+        (lambda b, x, *past: merged_heads(b, x, past=past), TOKENS, PAST, PAST), "cache"),
     "padding as GPT-2": (masked(lambda b, s, m: as_gpt2(b, s) + padding(b, m)), "mask"),
     "longer memory": (
         (lambda b, x, y: layer(b, x, lambda s: as_gpt2(b, s), y), TOKENS, MEMORY), "mask"),
@@ -154,6 +189,9 @@ LOOK_ALIKES = {
     "also used elsewhere": (with_scores, TOKENS),
     "neither a scale nor a mask": masked(lambda b, s, m: s * b.unsqueeze(m, [1, 2])),
     "where they still count": masked(lambda b, s, m: b.where(keys(b, m), s, -1.0)),
+    "another mask than the scores": zeroed(keys, lambda b, p, flags: b.where(flags, p, 0)),
+    "are not [batch, heads": (
+        lambda b, x: merged_heads(b, x, between=lambda s: s + weights(8, 1, 3)), [2, 3, 16]),
     "gives NaN here": masked(lambda b, s, m: b.where(both(b, m), s, -np.inf)),
     "a single query": (lambda b, x, y: layer(b, x, lambda s: s + weights(3, 1), y), ["n", 1, 16], MEMORY),
     "copy the cache": (
@@ -173,6 +211,15 @@ def test_a_look_alike_stays_and_is_explained(reason):
 def test_a_limit_of_three_dims_keeps_the_products():
     run = lambda b: optimize(b, 3)
     assert optimized_counts(layer, TOKENS, opset=23, run=run)["Attention"] == 0
+
+
+def test_a_row_of_minus_infinity_that_is_fed_gives_zeros():
+    shape = ["n", 4, "s", 4]
+    build = lambda b, x, mask: attend(b, x, x, x, lambda scores: scores + mask)
+    optimize(b := built(build, shape, ["s", "s"], opset=23))
+    feed = {"x0": weights(1, 4, 2, 4), "x1": np.float32([[-np.inf, -np.inf], [0, -np.inf]])}
+    (y,) = checked_session(finished(b)).run(None, feed)
+    np.testing.assert_allclose(y[0], [np.zeros(16), feed["x0"][0, :, 0].ravel()])
 
 
 def test_a_mask_with_a_larger_batch_than_the_queries_is_an_error():
@@ -215,3 +262,26 @@ def test_the_layer_of_keras(library, is_causal):
     row = Row("attention", call, Fixed(x, [None, None, 6]), min_opset=23, counts=counts)
     for is_dynamic in (False, True):
         row.check([23], is_dynamic)
+
+
+KERAS_LAYERS = {
+    "keras2": lambda: tf_keras.layers.MultiHeadAttention(2, 4),
+    "keras3": lambda: keras.layers.MultiHeadAttention(2, 4),
+    "keras3 with dropout": lambda: keras.layers.MultiHeadAttention(2, 4, dropout=0.1),
+    "grouped": lambda: keras.layers.GroupQueryAttention(4, 4, 2),
+    "grouped with dropout": lambda: keras.layers.GroupQueryAttention(4, 4, 2, dropout=0.1),
+}
+
+
+@pytest.mark.parametrize("name", KERAS_LAYERS)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_layers_of_keras_with_a_memory_and_padding(name, is_causal):
+    attention, x, memory = KERAS_LAYERS[name](), noise(3, 5, 6), noise(3, 4, 6)
+    attention(x, memory)
+    flags = np.array([[0, 0, 1, 1], [1, 1, 1, 0], [0, 0, 0, 0]], bool)
+    call = lambda x, y, flags: attention(x, y, attention_mask=flags[:, None], use_causal_mask=is_causal)
+    inputs = Fixed(x, [None, None, 6]), Fixed(memory, [None, None, 6]), flags
+    counts = {"Attention": 1, "Softmax": 0}
+    row = Row(name, call, *inputs, more=[(x[:, :1], memory, flags)], min_opset=23, counts=counts)
+    for is_dynamic in (False, True):
+        row.check([18, 23], is_dynamic)

@@ -20,6 +20,10 @@ def between(name, step, shape=IMAGE, Transpose=0, **counts):
     return Rewrite(name, build, shape, Transpose=Transpose, **counts)
 
 
+def swapped_product(b, x, y, perm):
+    return b.transpose(b.transpose(x, [0, 2, 1]) @ b.transpose(y, [0, 2, 1]), perm)
+
+
 def quantized(b, x):
     scales, zeros = np.float32([1, 2, 4, 8, 16, 32]), np.zeros(6, np.int8)
     return b.op("DequantizeLinear", b.op("QuantizeLinear", x, scales, zeros, axis=3), scales, zeros, axis=3)
@@ -120,6 +124,10 @@ test_rewrites = rewrite_table([
             [3, 4], [4, 5], Transpose=0, Gemm=1),
     Rewrite("not into a batched product", lambda b, x, y: b.transpose(x, [0, 2, 1]) @ y,
             [2, 3, 4], [2, 3, 5], Transpose=1),
+    Rewrite("into the order of a product", lambda b, x, y: swapped_product(b, x, y, [0, 2, 1]),
+            ["n", 3, 4], ["n", 5, 3], Transpose=0),
+    Rewrite("not into its order if the batch moves", lambda b, x, y: swapped_product(b, x, y, [2, 1, 0]),
+            [2, 3, 4], [2, 5, 3], Transpose=3),
     Rewrite("into a reshape", lambda b, x: b.transpose(x, [0, 3, 1, 2]), ["n", 4, 5, 1], Transpose=0),
     Rewrite("not into a reshape", lambda b, x: b.transpose(x, [0, 3, 1, 2]), [1, 4, 1, 2], Transpose=1),
 ])  # fmt: skip

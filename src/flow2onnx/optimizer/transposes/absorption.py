@@ -214,6 +214,20 @@ def into_gemm_output(b: Builder, node: Node) -> Value | None:
 
 
 @absorb_transposes.rule("Transpose")
+def into_product_order(b: Builder, node: Node) -> Value | None:
+    """(x @ y)'  ->  y' @ x', if x and y are transposes already. The ' swaps the last two axes."""
+    product = sole(node[0], "MatMul")
+    if product is None or not ranks_known(product) or (rank := node[0].rank) < 2:
+        return None
+    swap = (*range(rank - 2), rank - 1, rank - 2)
+    if node.attrs["perm"] != swap or not all(
+        x.rank == rank and sole(x, "Transpose") for x in product.operands
+    ):
+        return None
+    return b.transpose(product[1], swap) @ b.transpose(product[0], swap)
+
+
+@absorb_transposes.rule("Transpose")
 def into_reshape(b: Builder, node: Node) -> Value | None:
     """Transpose(x) that moves only axes of size 1  ->  Reshape(x)"""
     if not ranks_known(node):

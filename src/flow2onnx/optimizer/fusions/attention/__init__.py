@@ -11,6 +11,7 @@ from flow2onnx.optimizer.fusions.attention.fusable_form import (
     has_fusable_mask,
     write_fusable_form,
 )
+from flow2onnx.optimizer.fusions.attention.merged_heads import match_merged_heads, split_merged_heads
 from flow2onnx.optimizer.fusions.attention.pattern import Attention, match_attention
 from flow2onnx.optimizer.fusions.attention.single_op import cache_of, write_single_op
 from flow2onnx.optimizer.ranks.views import UnknownSizeError, Views
@@ -20,7 +21,9 @@ from flow2onnx.rewrite import Rules
 
 
 def fuse_attention(b: Builder) -> None:
-    matches = [match_attention(node) for node in b.model.graph.walk() if node.output.made_by("MatMul")]
+    if any(map(match_merged_heads, _products(b))):
+        Rules(split_merged_heads, merge_transposes, collapse_reshapes, clean_up)(b)
+    matches = [match_attention(node) for node in _products(b)]
     layers = [found for found in matches if isinstance(found, Attention)]
     if not any(matches):
         return
@@ -36,6 +39,10 @@ def fuse_attention(b: Builder) -> None:
         )
         if write_fusable_form(b):
             add_zero_biases(b)
+
+
+def _products(b: Builder) -> list[Node]:
+    return [node for node in b.model.graph.walk() if node.output.made_by("MatMul")]
 
 
 def _stop_reading_shapes(b: Builder, values: set[Value]) -> None:

@@ -109,7 +109,7 @@ def _projection(heads: Heads) -> _Dense | None:
 
 
 def has_fusable_mask(found: Attention) -> bool:
-    return len(found.masks) <= 1 and all(map(_padding, found.masks))
+    return not found.zeroed and len(found.masks) <= 1 and all(map(_padding, found.masks))
 
 
 def _padding(mask: Mask) -> Fill | None:
@@ -127,6 +127,8 @@ def _padding_bias(b: Builder, padding: Fill) -> Value:
     if (cast := flags.made_by("Cast")) and flags.dtype.kind == "f":
         flags = cast[0]
     while (step := flags.made_by("Unsqueeze")) and step.attrs.get("axes") in ((1,), (2,), (1, 2)):
+        if flags.rank - 1 in step.attrs["axes"]:  # that is the axis of the keys
+            break
         flags = step[0]
     flags = b.squeeze(flags, range(1, flags.rank - 1))
     flags = b.unsqueeze(b.unsqueeze(flags if padding.keeps else ~flags, [1]), [2])

@@ -1,5 +1,6 @@
 """The ways in which models mask attention scores."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from flow2onnx.ir import Value
 from flow2onnx.ir.dims import Dim
 from flow2onnx.optimizer.fusions.polynomial import ancestors, expand
 from flow2onnx.optimizer.reshapes import without_units
-from flow2onnx.rewrite.patterns import scalar
+from flow2onnx.rewrite.patterns import ranks_known, scalar
 
 HIDES = -1e4  # a score this low has no weight beside an ordinary one
 ABSORBS = -1e30  # in float32, adding an ordinary score to this changes nothing
@@ -38,6 +39,15 @@ class Fill(NamedTuple):
         choices = [b.const(choice, np.dtype(np.float32)) for choice in (kept, hidden)]
         return b.where(b.cast(self.flags, np.bool_), *(choices if self.keeps else choices[::-1]))
 
+    def hides_the_same(self, other: "Mask") -> bool:
+        """Whether `other` hides just the keys that this one sets."""
+        flags, keeps, number = other if isinstance(other, Fill) else (None, None, 0.0)
+        if isinstance(other, Bias) and (found := flags_of(other)):
+            (flags, number), keeps = found, True
+        if flags is None or keeps != self.keeps or not -math.inf < number <= HIDES:
+            return False
+        return _uncast(flags) is _uncast(self.flags)
+
 
 Mask = Bias | Fill
 
@@ -56,6 +66,18 @@ def peel_mask(chain: list[Value]) -> tuple[Mask, list[Value]] | None:
         if _is_binary(flags) and (number := _number_outside(bias, flags)) is not None:
             return Fill(flags, True, number), chain[2:]
     return None
+
+
+def zeroing_mask(value: Value) -> tuple[Value, Fill] | None:
+    """The probabilities and the mask of Keras 3's `Where(flags, Softmax(x), 0)` or `Softmax(x) * flags`."""
+    node = value.made_by("Mul", "Where")
+    index = next((i for i, x in enumerate(node.operands) if x.made_by("Softmax")), None) if node else None
+    if node is None or index is None or not ranks_known(node) or node[index].rank != value.rank:
+        return None
+    if node.op == "Mul":
+        return (node[index], Fill(node[1 - index], True, 0)) if _is_binary(node[1 - index]) else None
+    is_zero = scalar(node[3 - index]) == 0 and not without_units(node[3 - index].shape)
+    return (node[index], Fill(node[0], index == 1, 0)) if is_zero else None
 
 
 def flags_of(bias: Bias) -> tuple[Value, float] | None:
@@ -93,6 +115,12 @@ def _bias(scores: Value, result: Value) -> Bias | None:
     if node and node[0] is scores:
         return Bias(node[1], 1 if node.op == "Add" else -1)
     return Bias(node[0], 1) if node and node.op == "Add" else None
+
+
+def _uncast(flags: Value) -> Value:
+    """The booleans that float flags were cast from."""
+    cast = flags.made_by("Cast")
+    return cast[0] if cast and cast[0].dtype == np.bool_ else flags
 
 
 def _is_binary(flags: Value) -> bool:

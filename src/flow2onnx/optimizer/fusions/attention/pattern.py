@@ -6,7 +6,7 @@ from flow2onnx.builder import Builder, op_kinds
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dims import Dim, typical
 from flow2onnx.ir.dtypes import FLOAT32
-from flow2onnx.optimizer.fusions.attention.masks import Mask, peel_mask
+from flow2onnx.optimizer.fusions.attention.masks import Fill, Mask, peel_mask, zeroing_mask
 from flow2onnx.optimizer.fusions.rearrangements import is_upsampling
 from flow2onnx.rewrite import NoMatch
 from flow2onnx.rewrite.patterns import Perm, behind_transposes, is_stored, ranks_known, scalar
@@ -42,6 +42,7 @@ class Attention(NamedTuple):
     scale: float
     masks: list[Mask]  # in the order in which they apply
     scores: list[Value]  # from the product of q and k to the probabilities
+    zeroed: Fill | None  # the mask, if it also sets the probabilities of hidden keys to 0
 
 
 def split_bias(x: Value) -> tuple[Value, Value | None]:
@@ -54,7 +55,8 @@ def split_bias(x: Value) -> tuple[Value, Value | None]:
 
 def match_attention(node: Node) -> Attention | NoMatch | None:
     """The attention that ends in this MatMul."""
-    softmax = node[0].made_by("Softmax")
+    probabilities, zeroed = zeroing_mask(node[0]) or (node[0], None)
+    softmax = probabilities.made_by("Softmax")
     if softmax is None or not ranks_known(node, softmax) or (chain := _chain_to_product(softmax[0])) is None:
         return None
     product = chain[0].node
@@ -63,7 +65,7 @@ def match_attention(node: Node) -> Attention | NoMatch | None:
         return NoMatch("the tensors are not [batch, heads, length, size], with a softmax over the keys")
     if node.output.dtype != FLOAT32:
         return NoMatch(f"it is computed in {node.output.dtype}, and only float32 is fused")
-    scores = [*chain, softmax.output]
+    scores = [*chain, softmax.output, *([node[0]] if zeroed else [])]
     if any(sum(user.op != "Shape" for user in value.consumers) > 1 for value in scores):
         return NoMatch("the scores are also used elsewhere")
 
@@ -77,13 +79,15 @@ def match_attention(node: Node) -> Attention | NoMatch | None:
             return NoMatch("an op between the product and the softmax is neither a scale nor a mask")
         masks.append(peeled[0])
         rest = peeled[1]
+    if zeroed and not (len(masks) == 1 and zeroed.hides_the_same(masks[0])):
+        return NoMatch("the probabilities have another mask than the scores")
 
     heads, groups = softmax.output.shape[1], k.dim(1)
     if not all(isinstance(x.dim(axis), int) for x in (q, k, v) for axis in (1, 3)):
         return NoMatch("the number or the size of the heads is not fixed")
     if q.dim(1) != heads or v.dim(1) != groups or not 0 < scale < float("inf"):
         return NoMatch("the heads of q, k and v do not pair up, or the scale is not positive")
-    return Attention(q, k, v, scale, masks, scores)
+    return Attention(q, k, v, scale, masks, scores, zeroed)
 
 
 def _chain_to_product(value: Value, depth: int = _LONGEST_CHAIN) -> list[Value] | None:

@@ -41,7 +41,7 @@ def attention(b: Builder, node: Node) -> Rewritten:
     """Softmax(mask(scale * q @ k')) @ v  ->  Attention(q, k, v, mask, past keys, past values)"""
     if not isinstance(found := match_attention(node), Attention):
         return found
-    q, k, v, scale, masks, scores = found
+    q, k, v, scale, masks, scores, zeroed = found
     if any(user.op == "Shape" for value in scores for user in value.consumers):
         return NoMatch("the shape of the scores is read, and does not follow from the model's inputs")
     if any(x.dim(axis) == 0 or is_anonymous(x.dim(axis)) for x in (q, k) for axis in (0, 2)):
@@ -94,9 +94,19 @@ def attention(b: Builder, node: Node) -> Rewritten:
     )
     for join, new in zip(cache or (), present):
         replace_uses(join.output, new)
-    if not is_merged:
-        return y
-    return b.transpose(b.reshape(y, [0, 0, heads, typical(v.dim(3))], zero_copies=True), HEADS_FIRST)
+    if is_merged:
+        y = b.reshape(y, [0, 0, heads, typical(v.dim(3))], zero_copies=True)
+    if zeroed and not is_causal:
+        sees_a_key = _sees_a_key(b, zeroed)
+        y *= b.transpose(sees_a_key, HEADS_FIRST) if is_merged else sees_a_key
+    return b.transpose(y, HEADS_FIRST) if is_merged else y
+
+
+def _sees_a_key(b: Builder, mask: Fill) -> Value:
+    """1 or 0 for each query, as [batch, heads, queries, 1]."""
+    flags = b.cast(mask.flags, np.bool_)
+    flags = b.unsqueeze(flags if mask.keeps else ~flags, range(4 - flags.rank))
+    return b.cast(b.reduce("Max", b.cast(flags, np.int32), [3], keepdims=True), FLOAT32)
 
 
 def cache_of(found: Attention) -> _Cache | None:
@@ -148,7 +158,10 @@ def _bias_of(b: Builder, masks: list[Mask]) -> Value:
         else:
             total = total + mask.build() if total else mask.build()
     assert total is not None
-    return total if all(map(_is_above_lowest, masks)) else b.op("Max", total, _LOWEST)
+    if all(map(_is_above_lowest, masks)):
+        return total
+    # Not Max: two masks of the lowest float add up to -infinity, which loses against either one.
+    return b.where(b.op("Equal", total, float(np.finfo(FLOAT32).min)), _LOWEST, total)
 
 
 def _is_above_lowest(mask: Mask) -> bool:
