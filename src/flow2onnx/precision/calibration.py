@@ -1,4 +1,4 @@
-"""What the samples show of each activation: its range, and the best 8-bit grid for it."""
+"""The range of each activation on the samples, and the 8-bit grid that covers it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -18,8 +18,6 @@ from flow2onnx.precision.scheme import watch_name
 from flow2onnx.targets.onnxruntime.session import open_session
 from flow2onnx.verify.runners import Arrays
 
-_SHARES = np.geomspace(1, 0.25, 13)  # of the measured range, that a grid may cover
-_MOST_OUTLIERS = 4096  # that are looked at, per tensor and batch
 _MASK = 1e8  # a tensor that reaches this holds a stand-in for infinity
 
 
@@ -31,8 +29,18 @@ class Range(NamedTuple):
 
 
 class Grid(NamedTuple):
+    """How a tensor is rounded, after each channel has been multiplied by its factor if it has `factors`."""
+
     scale: Array
     zero_point: Array
+    factors: Array | None
+
+
+def grid_for(measured: Range, factors: Array | None, *, is_symmetric: bool) -> Grid:
+    """Over the whole range. A narrower one gains little on inputs like the samples, and loses on others."""
+    steps = np.array([-127, 127], np.int8) if is_symmetric else np.array([0, 255], np.uint8)
+    zero_point, scale = compute_scale_zp(measured.low.min(), measured.high.max(), *steps, is_symmetric)
+    return Grid(scale, zero_point, factors)
 
 
 def has_channels(value: Value) -> bool:
@@ -77,35 +85,3 @@ class _Reader(CalibrationDataReader):  # type: ignore[misc]
 
     def get_next(self) -> Arrays | None:
         return self._pending.pop() if self._pending else None
-
-
-class Activation:
-    """One tensor. It is rounded after each channel has been multiplied by its factor, if it has `factors`."""
-
-    def __init__(self, measured: Range, factors: Array | None, *, is_symmetric: bool) -> None:
-        low, high = float(measured.low.min()), float(measured.high.max())
-        self._low, self._high = (min(low, -high), max(high, -low)) if is_symmetric else (low, high)
-        self.factors, self._is_symmetric = factors, is_symmetric
-        self._errors = np.zeros(len(_SHARES))  # squared, for each share
-
-    def with_factors(self, array: Array) -> Array:
-        return array if self.factors is None else array * self.factors
-
-    def add(self, array: Array) -> None:
-        """A narrower grid rounds all values more finely, and clips the few that lie outside it."""
-        array = self.with_factors(array)
-        lows, highs = self._low * _SHARES, self._high * _SHARES
-        outliers = array[(array < float(lows[-1])) | (array > float(highs[-1]))]
-        stride = 1 + outliers.size // _MOST_OUTLIERS
-        some = outliers[::stride, None]
-        clipping = np.square(some - np.clip(some, lows, highs)).sum(axis=0)
-        rounding = np.square((highs - lows) / 255) / 12
-        self._errors += stride * clipping + np.count_nonzero(array != 0) * rounding
-
-    @property
-    def grid(self) -> Grid:
-        """The one with the least squared error."""
-        ends = np.array([self._low, self._high]) * _SHARES[self._errors.argmin()]
-        steps = np.array([-127, 127], np.int8) if self._is_symmetric else np.array([0, 255], np.uint8)
-        zero_point, scale = compute_scale_zp(*ends.astype(FLOAT32), *steps, self._is_symmetric)
-        return Grid(scale, zero_point)

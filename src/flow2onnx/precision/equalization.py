@@ -14,8 +14,9 @@ from flow2onnx.ir.dtypes import FLOAT32, Array
 from flow2onnx.precision.calibration import Range, has_channels
 from flow2onnx.precision.int8_layers import activations_of, main_node
 
-# A channel is stretched by this power of the room that it has. The rest is left for unseen inputs,
-# and keeps the weights behind it from growing too unequal.
+# Deep channels answer to one kind of object, and go far beyond their range on one that the samples lack.
+_HEADROOM = 8.0
+# A channel is stretched by at most this power of its room, or the weights behind it grow too unequal.
 _STRENGTH = 0.7
 _LARGEST_FACTOR = 16.0
 # A positive factor per channel passes through these, and through a Relu behind them.
@@ -27,7 +28,7 @@ def channel_factors(layers: Sequence[Node], ranges: Mapping[Value, Range]) -> di
     factors: dict[Value, Array] = {}
     for group in _groups(layers):
         room = np.min([_room(ranges[value]) for value in group], axis=0)
-        shared = np.minimum(room**_STRENGTH, _LARGEST_FACTOR).astype(FLOAT32)
+        shared = np.clip(np.minimum(room / _HEADROOM, room**_STRENGTH), 1, _LARGEST_FACTOR).astype(FLOAT32)
         factors |= {value: shared.reshape(-1, *[1] * (value.rank - 2)) for value in group}
     return factors
 

@@ -7,7 +7,7 @@ import numpy as np
 from flow2onnx.builder import Builder
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import Array
-from flow2onnx.precision.calibration import Activation, measure_ranges
+from flow2onnx.precision.calibration import Grid, grid_for, measure_ranges
 from flow2onnx.precision.equalization import before_pools, channel_factors
 from flow2onnx.precision.int8_layers import (
     WEIGHTED,
@@ -45,14 +45,14 @@ class Int8(Scheme):
         ranges = measure_ranges(b, tensors, feeds) if tensors else {}
         integer = [layer for layer in candidates if all(value in ranges for value in self._tensors(layer))]
         factors = channel_factors(integer, ranges)
-        self._activations = {
-            value: Activation(measured, factors.get(value), is_symmetric=self._is_symmetric)
+        self._grids = {
+            value: grid_for(measured, factors.get(value), is_symmetric=self._is_symmetric)
             for value, measured in ranges.items()
         }
         self._inputs = {
             node: InputStatistics(node) for node in map(main_node, integer) if node.op in WEIGHTED
         }
-        if integer:
+        if self._inputs:
             self._observe(feeds)
 
         self._integer = set(integer)
@@ -60,14 +60,11 @@ class Int8(Scheme):
         self.layers = [node for node in b.model.graph.walk() if node in self._integer or node in storing]
 
     def _observe(self, feeds: Iterable[Arrays]) -> None:
-        watched = list(dict.fromkeys([*self._activations, *(product[0] for product in self._inputs)]))
-        for outputs in map(Probe(watching(self.original, watched).builder).run, feeds):
-            arrays = {value: outputs[watch_name(index)] for index, value in enumerate(watched)}
-            for value, activation in self._activations.items():
-                activation.add(arrays[value])
-            for product, statistics in self._inputs.items():
-                source = self._activations[self._grid_source(product[0])]
-                statistics.add(source.with_factors(arrays[product[0]]))
+        probe = Probe(watching(self.original, [product[0] for product in self._inputs]).builder)
+        for arrays in map(probe.run, feeds):
+            for index, (product, statistics) in enumerate(self._inputs.items()):
+                array, factors = arrays[watch_name(index)], self._grid(product[0]).factors
+                statistics.add(array if factors is None else array * factors)
 
     def main_node(self, layer: Node) -> Node:
         return main_node(layer)
@@ -81,6 +78,9 @@ class Int8(Scheme):
         source = before_moves(value)
         return source if source in self._results else value
 
+    def _grid(self, value: Value) -> Grid:
+        return self._grids[self._grid_source(value)]
+
     def rewrite(self, b: Builder, node: Node, layer: Node) -> Sequence[Value]:
         """op(x, w)  ->  DQ(Q(op(DQ(Q(x * factors)), DQ(steps)))) / factors, if these tensors have factors"""
         if layer not in self._integer:
@@ -89,8 +89,8 @@ class Int8(Scheme):
         assert op is not None
         inputs = []
         for value, original in zip(op.operands, activations_of(layer)):
-            activation = self._activations[self._grid_source(original)]
-            inputs.append(_rounded(b, _with_factors(b, value, activation.factors), activation))
+            grid = self._grid(original)
+            inputs.append(_rounded(b, _with_factors(b, value, grid.factors), grid))
         if op.op in WEIGHTED:
             inputs += self._weight_and_bias(b, layer)
         result = b.op(op.op, *inputs, **op.attrs)
@@ -98,16 +98,16 @@ class Int8(Scheme):
             result = b.op(node.op, result, *node.inputs[1:])
         if layer.output not in self._results:
             return [result]
-        activation = self._activations[layer.output]
-        result = _rounded(b, result, activation)
-        return [result if activation.factors is None else result * (1 / activation.factors)]
+        grid = self._grids[layer.output]
+        result = _rounded(b, result, grid)
+        return [result if grid.factors is None else result * (1 / grid.factors)]
 
     def _weight_and_bias(self, b: Builder, layer: Node) -> list[Value]:
         product = main_node(layer)
-        source = self._activations[self._grid_source(product[0])]
+        source = self._grid(product[0])
         if layer not in self._parameters:
-            factors = self._activations[layer.output].factors if product.op == "Conv" else None
-            around = Surroundings(source.grid.scale, self._inputs[product], source.factors, factors)
+            factors = self._grids[layer.output].factors if product.op == "Conv" else None
+            around = Surroundings(source.scale, self._inputs[product], source.factors, factors)
             self._parameters[layer] = parameters(product, around)
         weight, bias = self._parameters[layer]
         steps, zeros = b.const(weight.steps, name=product[1].name), np.zeros_like(weight.scale, np.int8)
@@ -116,7 +116,7 @@ class Int8(Scheme):
             return [weights]
         if self._is_symmetric:  # such a target rounds the bias itself
             return [weights, b.const(bias)]
-        scale = source.grid.scale * weight.scale
+        scale = source.scale * weight.scale
         return [weights, b.op("DequantizeLinear", np.rint(bias / scale).astype(np.int32), scale, axis=0)]
 
     def tidy(self, b: Builder) -> None:
@@ -134,12 +134,12 @@ def _with_factors(b: Builder, value: Value, factors: Array | None) -> Value:
     return b.op("MaxPool", _with_factors(b, pool[0], factors), **pool.attrs) if pool else undoing[0]
 
 
-def _rounded(b: Builder, value: Value, activation: Activation) -> Value:
-    grid = [b.const(array) for array in activation.grid]
+def _rounded(b: Builder, value: Value, grid: Grid) -> Value:
+    constants = [b.const(grid.scale), b.const(grid.zero_point)]
     source = value.made_by("DequantizeLinear")
-    if source and source.inputs[1:] == grid:
+    if source and source.inputs[1:] == constants:
         return value
-    return b.op("DequantizeLinear", b.op("QuantizeLinear", value, *grid), *grid)
+    return b.op("DequantizeLinear", b.op("QuantizeLinear", value, *constants), *constants)
 
 
 _shield_kept_layers = Rules()
