@@ -57,7 +57,8 @@ def version():
 
 
 @pytest.fixture(autouse=True)
-def no_plug_in_stays():
+def no_plug_in_stays(monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # a child process imports the runner
     with mock.patch.dict(registry._registered):
         yield
 

@@ -16,7 +16,7 @@ from flow2onnx.targets.obstacles import NOT_BY_SHAPES
 from flow2onnx.targets.onnxruntime.integer_arithmetic import exact_integers
 from flow2onnx.targets.support_table import support_table
 from flow2onnx.targets.target import Gap, Target
-from flow2onnx.targets.traits import has_type, traits_of
+from flow2onnx.targets.traits import OPEN_SHAPES, has_type, traits_of
 
 _rules = Rules()
 
@@ -42,6 +42,14 @@ def _reshaping_loops(node: Node) -> Iterator[Gap]:
     both = frozenset({"state that changes shape", "sizes that vary with the round"})
     if node.op == "Loop" and both <= traits_of(node):
         yield Gap(f"OpenVINO gives wrong results for a Loop with {' and '.join(sorted(both))}", traits=both)
+
+
+def _images_from_branches(node: Node) -> Iterator[Gap]:
+    """One channel is the same in every layout, so a Conv takes a view of it, and that view goes stale."""
+    for y in node.outputs if node.op == "If" else ():
+        if y.static_shape is None and len(y.known_shape or ()) > 2 and 1 in (y.shape[1], y.shape[-1]):
+            reason = "OpenVINO gives wrong results after an If that gives an image of one channel"
+            yield Gap(reason, traits=frozenset({OPEN_SHAPES}))
 
 
 @_rules.rule("Div")
@@ -121,20 +129,6 @@ def _order_ties(b: Builder) -> None:
         rules(b)
 
 
-def _copy_open_results(b: Builder) -> None:
-    """If(...)  ->  Max(y, y) of its result y. A Conv that takes a view of y itself reads stale memory."""
-    graph = b.model.graph
-    for node in [node for node in graph.nodes if node.op in ("If", "Loop")]:
-        b.origin = node.origin
-        for y in node.outputs:
-            if y.dtype.kind == "f" and y.static_shape is None and len(y.known_shape or ()) > 2:
-                readers, copy = set(y.consumers), b.op("Max", y, y)
-                for reader in readers:
-                    for index in [index for index, value in enumerate(reader.inputs) if value is y]:
-                        reader.set_input(index, copy)
-    sort_nodes(graph)
-
-
 def _compute_empty_constants(b: Builder) -> None:
     """OpenVINO reads an empty constant as a scalar. An empty Slice keeps its shape."""
     graph, folds = b.model.graph, b.folds
@@ -152,9 +146,9 @@ def _compute_empty_constants(b: Builder) -> None:
 OPENVINO = Target(
     name="openvino",
     tables=(support_table("openvino"),),
-    limits=(_wide_constants, _reshaping_loops),
+    limits=(_wide_constants, _reshaping_loops, _images_from_branches),
     model_limits=(_wide_inputs,),
-    preparations=(_note_narrowing, _order_ties, _copy_open_results, _compute_empty_constants),
+    preparations=(_note_narrowing, _order_ties, _compute_empty_constants),
     rules=_rules,
     runners=("flow2onnx.verify.runners.openvino",),
     unwanted_workarounds=exact_integers,  # they split numbers into words of 32 bits

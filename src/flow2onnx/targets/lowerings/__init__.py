@@ -6,6 +6,7 @@ other rules close, so no rule may lead back to the form that it began with.
 
 from flow2onnx.rewrite import Rules
 from flow2onnx.targets.lowerings import (
+    branches,
     element_types,
     elementwise,
     fourier,
@@ -19,7 +20,19 @@ from flow2onnx.targets.lowerings import (
     slices,
 )
 
-_TOPICS = elementwise, fourier, indexing, layers, loops, quantization, recurrent, resize, scatters, slices
+_TOPICS = (
+    branches,
+    elementwise,
+    fourier,
+    indexing,
+    layers,
+    loops,
+    quantization,
+    recurrent,
+    resize,
+    scatters,
+    slices,
+)
 
 LOWERINGS = Rules(*(topic.lowerings for topic in _TOPICS), element_types.lowerings)
 UNROLLING = loops.unrolling
