@@ -4,7 +4,6 @@ FOLDER is one that tools/trained_models.py has filled. The baseline's files are 
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import time
@@ -21,7 +20,6 @@ BASELINES = {
     "quantize_static, defaults": {},
     "quantize_static, per channel": {"per_channel": True, "activation_type": quantization.QuantType.QUInt8},
 }
-BUDGETS = "15", "0"  # the default; and if that keeps layers in float32, one that lowers all
 TIMED_SECONDS = 3
 
 
@@ -44,7 +42,7 @@ def convert(converter, model, output, *flags):
     subprocess.run([*command, *flags], check=True, stdout=sys.stderr)
 
 
-def make_files(model):
+def make_files(model, min_snr):
     """tf2onnx's float32 file, and then each int8 file by its maker."""
     samples, plain = model.with_suffix(".calibration.npz"), model.with_suffix(".float32.onnx")
     if not plain.exists():
@@ -54,15 +52,9 @@ def make_files(model):
         if not file.exists():
             quantization.quant_pre_process(plain, file, skip_symbolic_shape=True)
             quantization.quantize_static(file, file, Reader(samples), **BASELINES[name])
-    report = model.with_suffix(".json")
-    for budget in BUDGETS:
-        file = model.with_suffix(f".ours{budget}.onnx")
-        flags = ["--precision", "int8", "--min-snr", budget, "--sample-inputs", samples, "--report", report]
-        convert(OURS, model, file, *flags, "--plot", file.with_suffix(".svg"))
-        kept = len(json.loads(report.read_text())["precision"]["kept_layers"])
-        files[f"{OURS} --min-snr {budget}, {kept} kept"] = file
-        if not kept:
-            break
+    files[OURS] = model.with_suffix(".ours.onnx")
+    flags = ["--precision", "int8", "--min-snr", min_snr, "--sample-inputs", samples]
+    convert(OURS, model, files[OURS], *flags)
     return plain, files
 
 
@@ -85,8 +77,8 @@ def milliseconds(sessions, feed):
     return np.median(times, axis=1)
 
 
-def rows(model):
-    plain, files = make_files(model)
+def rows(model, min_snr):
+    plain, files = make_files(model, min_snr)
     tests, reference = feeds(model.with_suffix(".test.npz")), open_session(plain, threads=1)
     names = [output.name for output in reference.get_outputs()]
     expected = [reference.run(names, feed) for feed in tests]
@@ -99,12 +91,14 @@ def rows(model):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
-    parser.add_argument("-k", default="", metavar="WORD", help="only models whose name holds this")
+    parser.add_argument("-k", default="", metavar="WORD", help="only models whose name begins with this")
+    parser.add_argument("--min-snr", default="0", metavar="DB", help="ours; 0 lowers every layer, as they do")
     options = parser.parse_args()
     print("| Model | int8 by | dB | Size, MB | Latency, ms |\n|---|---|--:|--:|--:|")
-    for samples in sorted(options.folder.glob(f"*{options.k}*.test.npz")):
+    for samples in sorted(options.folder.glob(f"{options.k}*.test.npz")):
         model = samples.with_name(samples.name.removesuffix(".test.npz"))
-        print(*rows(model if model.is_dir() else model.with_suffix(".tflite")), sep="\n", flush=True)
+        model = model if model.is_dir() else model.with_suffix(".tflite")
+        print(*rows(model, options.min_snr), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
