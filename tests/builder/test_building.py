@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 from flow2onnx.builder import Builder
+from flow2onnx.builder.builder import END
 from flow2onnx.errors import OpsetError, ShapeError
 from flow2onnx.ir import Model
 from flow2onnx.ir.dims import symbol
@@ -99,3 +100,9 @@ def test_steps_that_lead_back_to_a_weight_end():
     for _ in range(5):
         weight = b.gather(weight, [1, 0], 1)
     np.testing.assert_array_equal(weight.array(), first.array()[:, ::-1])
+
+
+def test_a_slice_with_steps_and_no_axes_survives_onnxruntimes_optimizer():
+    b = built(lambda b, x: b.op("Abs", b.slice(-x, [0], [END], steps=[2])), ["n"])
+    (found,) = checked_session(finished(b)).run(None, {"x0": np.arange(5, dtype=np.float32)})
+    assert found.tolist() == [0, 2, 4]

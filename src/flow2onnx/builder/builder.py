@@ -121,6 +121,11 @@ class Builder(Core):
     def slice(
         self, x: Value, starts: Ints, ends: Ints, axes: Sequence[int] | None = None, steps: Ints | None = None
     ) -> Value:
+        if axes is None and steps is not None:
+            # onnxruntime's optimizer overlooks the steps of a Slice without axes, and drops x[::2] as x[:].
+            steps = self.vector(steps)
+            assert steps.static_shape is not None, "the number of sliced axes must be known"
+            axes = range(steps.static_shape[0])
         bounds = [None if ints is None else self.vector(ints) for ints in (starts, ends, axes, steps)]
         return self.op("Slice", x, *bounds)
 
