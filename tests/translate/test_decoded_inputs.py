@@ -211,3 +211,29 @@ def test_other_uses_of_the_strings_are_refused(function, reason):
     traced = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([], tf.string))
     with pytest.raises(UnsupportedError, match=reason):
         convert(with_decoded_inputs(source_of(traced)), 18)
+
+
+def with_defaults(*defaults):
+    features = [{"n": io.FixedLenFeature([], tf.int64, default)} for default in defaults]
+    return lambda x: [io.parse_single_example(x, each)["n"] for each in features]
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (with_defaults(0, -1), "'n' is parsed with two defaults"),
+        (
+            lambda x: [tf.audio.decode_wav(x, 1, n).audio for n in (8, 16)],
+            "sound is decoded in different ways",
+        ),
+        (lambda x: [tf.audio.decode_wav(x).audio, io.decode_png(x)], "read by DecodeWav, DecodePng"),
+    ],
+)
+def test_one_input_cannot_stand_for_two_readings(function, reason):
+    traced = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([], tf.string))
+    with pytest.raises(UnsupportedError, match=reason):
+        with_decoded_inputs(source_of(traced))
+
+
+def test_a_feature_may_be_parsed_twice_with_one_default():
+    check(with_defaults(7, 7, None), example(n=[3]), {"n": np.int64(3)})

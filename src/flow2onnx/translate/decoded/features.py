@@ -36,7 +36,9 @@ class Feature:
     dtype: DType
     shape: Sequence[int | None]  # of a dense feature in one example, or in one step
     splits_dtype: DType
-    outputs: dict[str, int] = field(default_factory=dict)  # the parser's output for each suffix
+    # Where it is in one parser: the input that holds its default, and the output for each suffix.
+    default_input: int | None = field(default=None, compare=False)
+    outputs: dict[str, int] = field(default_factory=dict, compare=False)
 
     def form(self, suffix: str, batch: Batch) -> tuple[DType, InputShape]:
         """The type and the shape of one of its tensors."""
@@ -76,9 +78,14 @@ def features_of(op: str, attrs: Mapping[str, Any], constant: Callable[[int], Arr
                 raise ModelError(
                     f"a {op} op has {len(keys)} {kind} keys and {len(dtypes)} types: it is damaged"
                 )
+            # The defaults are the last inputs, but for one op's debug name.
+            first = -len(keys) - (op == "ParseSingleSequenceExample")
+            has_defaults = kind == "dense" and not is_list
             group = [
-                Feature(key, kind, is_list, dtype, shape or (), splits_dtype)
-                for key, dtype, shape, splits_dtype in zip(keys, dtypes, shapes, splits)
+                Feature(key, kind, is_list, dtype, shape or (), splits_dtype, at if has_defaults else None)
+                for at, (key, dtype, shape, splits_dtype) in enumerate(
+                    zip(keys, dtypes, shapes, splits), first
+                )
             ]
             for suffix in _SUFFIXES[kind, is_list]:
                 for feature in group if suffix != "/lengths" or op.endswith("V2") else ():

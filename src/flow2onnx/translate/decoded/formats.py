@@ -74,13 +74,15 @@ class Finder:
         """None if the strings are not parsed or decoded."""
         users = [_with_defaults(node) for node in self._reached(ref)]
         ops = {node.op for node in users}
+        kinds = [sorted(ops.intersection(kind)) for kind in (PARSERS, ["DecodeWav"], IMAGE_DECODERS)]
+        if sum(map(bool, kinds)) > 1:
+            readers = listing(op for kind in kinds for op in kind)
+            raise UnsupportedError(f"one input is read by {readers}; give each kind of content its own input")
         content: Content
         if parsers := [node for node in users if node.op in PARSERS]:
             content = self._examples(parsers)
         elif sounds := [node for node in users if node.op == "DecodeWav"]:
-            sizes = [sounds[0].attrs[name] for name in ("desired_samples", "desired_channels")]
-            needs_rate = any(Ref(node.name, 1) in self._needed for node in sounds)
-            content = File(sounds[0], FLOAT32, [n if n > 0 else None for n in sizes], needs_rate=needs_rate)
+            content = _sound(sounds, needs_rate=any(Ref(node.name, 1) in self._needed for node in sounds))
         elif images := [node for op in IMAGE_DECODERS for node in users if node.op == op]:
             content = _image(images, is_jpeg=bool(ops & {"DecodeAndCropJpeg", "ExtractJpegShape"}))
         else:
@@ -112,16 +114,24 @@ class Finder:
 
     def _examples(self, parsers: Sequence[SourceNode]) -> Examples:
         examples = Examples()
+        defaults: dict[str, object] = {}
         for parser in parsers:
             for feature in features_of(parser.op, parser.attrs, partial(self._constant, parser)):
                 same = next((other for other in examples.features if other.key == feature.key), feature)
-                if replace(same, outputs={}) != replace(feature, outputs={}):
+                if same != feature:
                     raise UnsupportedError(
                         f"the feature {feature.key!r} is parsed in two ways; parse it once"
                     )
                 examples.features.extend([feature] if same is feature else [])
                 refs = {feature.key + suffix: Ref(parser.name, n) for suffix, n in feature.outputs.items()}
                 if not self._needed.isdisjoint(refs.values()):
+                    # Two defaults let a model tell that a feature is missing. One input cannot.
+                    default = self._default(parser, feature)
+                    if default is not None and defaults.setdefault(feature.key, default) != default:
+                        raise UnsupportedError(
+                            f"the feature {feature.key!r} is parsed with two defaults; parse it once, or name"
+                            " the results of both parsers in --inputs"
+                        )
                     examples.used.add(feature.key)
                     examples.tensors.update(refs)
                     if feature.kind == "dense" and feature.dtype == STRING:
@@ -129,21 +139,45 @@ class Finder:
                             examples.encoded[feature.key] = inner
         return examples
 
+    def _default(self, parser: SourceNode, feature: Feature) -> str | Ref | None:
+        """What a missing feature becomes, in a form that can be compared. None if it must be present."""
+        if feature.default_input is None:
+            return None
+        ref = self._origin(parser.inputs[feature.default_input], "Reshape")
+        if (value := self._value(ref)) is None:
+            return ref
+        return repr(value.ravel().tolist()) if value.size else None
+
     def _constant(self, user: SourceNode, position: int) -> Array:
-        ref = user.inputs[position]
+        if (value := self._value(self._origin(user.inputs[position]))) is None:
+            raise UnsupportedError(f"the keys of {user.op} {user.name!r} are computed; make them constants")
+        return value
+
+    def _origin(self, ref: Ref, *also: str) -> Ref:
+        """The tensor that `ref` is a copy of."""
         for _ in self._nodes:
             node = self._nodes.get(ref.node)
-            if node is not None and node.op == "Const":
-                return np.asarray(node.attrs["value"])
-            if node is None or node.op not in ("Identity", "IdentityN", "Enter"):
+            if node is None or node.op not in ("Identity", "IdentityN", "Enter", *also):
                 break
             ref = node.inputs[ref.output]
-        raise UnsupportedError(f"the keys of {user.op} {user.name!r} are computed; make them constants")
+        return ref
+
+    def _value(self, ref: Ref) -> Array | None:
+        node = self._nodes.get(ref.node)
+        return np.asarray(node.attrs["value"]) if node is not None and node.op == "Const" else None
 
 
 def _with_defaults(node: SourceNode) -> SourceNode:
     signature = signature_of(node.op)
     return replace(node, attrs={**signature.defaults, **node.attrs}) if signature else node
+
+
+def _sound(decoders: Sequence[SourceNode], *, needs_rate: bool) -> File:
+    forms = {node.name: (node.attrs["desired_samples"], node.attrs["desired_channels"]) for node in decoders}
+    if len(set(forms.values())) > 1:
+        raise UnsupportedError(f"a sound is decoded in different ways, by {listing(forms)}; decode it once")
+    shape = [size if size > 0 else None for size in forms[decoders[0].name]]
+    return File(decoders[0], FLOAT32, shape, needs_rate=needs_rate)
 
 
 def _image(decoders: Sequence[SourceNode], *, is_jpeg: bool) -> File:
