@@ -2,17 +2,22 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flow2onnx.errors import UsageError
 from flow2onnx.ir import Model
 from flow2onnx.options import Renaming
 from flow2onnx.readers.interface import listing
 from flow2onnx.readers.source import Ref, SourceModel, spellings_of
+from flow2onnx.translate.state.interface import possible_states
 
 
 def input_refs(source: SourceModel) -> dict[str, Ref]:
     return {input.name: input.ref for input in source.inputs}
+
+
+def state_refs(source: SourceModel) -> dict[str, Ref]:
+    return {state.name: state.variable.before for state in possible_states(source)}
 
 
 def match_name(spelling: str, refs: Mapping[str, Ref]) -> str | None:
@@ -44,6 +49,27 @@ class Names:
             match_name(spelling, self.refs) or find_name(old.get(spelling, spelling), self.refs, self.role)
             for spelling in spellings
         ]
+
+
+def with_state_renamed(source: SourceModel, renaming: Renaming) -> tuple[SourceModel, Renaming]:
+    """The source with its state called NEW and NEW_next, and the rest of the renaming."""
+    states = state_refs(source) if renaming.inputs else {}
+    if not states:
+        return source, renaming
+    new = {name: name for name in states}
+    if isinstance(renaming.inputs, Mapping):
+        new |= {old: name for old, name in renaming.inputs.items() if old in states}
+        renaming = replace(renaming, inputs={o: n for o, n in renaming.inputs.items() if o not in states})
+    inputs, outputs = plan_names(source, renaming)
+    taken = {*inputs.new.values(), *outputs.new.values()}
+    for old, name in new.items():
+        # Translation runs before the other inputs and outputs are renamed, so their old names count too.
+        if clash := (taken | {*inputs.refs, *outputs.refs}) & {name, f"{name}_next"}:
+            raise UsageError(
+                f"the state {old} and another tensor cannot both be called {min(clash)!r}: rename one"
+            )
+        taken |= {name, f"{name}_next"}
+    return replace(source, provenance=source.provenance.with_options(state_names=new)), renaming
 
 
 def plan_names(source: SourceModel, renaming: Renaming) -> tuple[Names, Names]:

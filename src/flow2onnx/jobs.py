@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flow2onnx.builder import Builder
-from flow2onnx.io_names import apply_names, plan_names
+from flow2onnx.io_names import apply_names, plan_names, with_state_renamed
 from flow2onnx.ir import Model
 from flow2onnx.optimizer import passes_for
 from flow2onnx.options import Options, Precision, Progress
@@ -89,8 +89,9 @@ class Conversion(Job):
             from flow2onnx.translate.decoded.inputs import with_decoded_inputs
 
             source = with_decoded_inputs(source)
+        source, renaming = with_state_renamed(source, options.renaming)
         self.original, self.format, self.files = source, source.provenance.format, source.provenance.files
-        self._names = inputs, outputs = plan_names(source, options.renaming)
+        self._names = inputs, outputs = plan_names(source, renaming)
         self.new_names = inputs.new, outputs.new
         self.nchw = inputs.in_source(options.inputs_as_nchw), outputs.in_source(options.outputs_as_nchw)
 

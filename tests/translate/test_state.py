@@ -205,3 +205,19 @@ def test_variables_and_branches_of_tensorflow_1(use_resource, tmp_path):
     finally:
         if had_v2:
             v1.enable_control_flow_v2()
+
+
+@pytest.mark.parametrize("first", [0.0, [[0.0]]])
+def test_a_variable_whose_rank_changes_is_refused(tmp_path, first):
+    holder = tf.Module()
+    holder.last = tf.Variable(first, shape=tf.TensorShape(None))
+
+    def step(x):
+        y = x + holder.last
+        holder.last.assign(x)
+        return y
+
+    serve = tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec([3]))
+    tf.saved_model.save(holder, str(tmp_path), serve)
+    with pytest.raises(UnsupportedError, match="changes the variable's rank"):
+        convert(read_saved_model(tmp_path), 18)

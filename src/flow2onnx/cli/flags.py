@@ -146,17 +146,19 @@ def options_of(args: argparse.Namespace) -> Options:
 
 
 def add_renaming_flags(group: argparse._ActionsContainer) -> None:
-    add_list(group, "--rename-inputs", "the ONNX model's names for the inputs, in order")
-    add_list(group, "--rename-outputs", "its names for the outputs, in order")
+    add_list(group, "--rename-inputs", "the ONNX model's names for the inputs, in order, or as OLD=NEW")
+    add_list(group, "--rename-outputs", "its names for the outputs, in order, or as OLD=NEW")
     group.add_argument(
         "--use-graph-names", action="store_true", help="call them after their tensors, not the signature"
     )
 
 
 def renaming_of(args: argparse.Namespace) -> Renaming:
-    """New names go with those of --inputs and --outputs, if these are given."""
+    """New names go with those of --inputs and --outputs, if these are given, unless each is OLD=NEW."""
 
     def paired(role: str, old: list[str], new: list[str]) -> dict[str, str] | list[str]:
+        if new and all("=" in name for name in new):
+            return dict(name.split("=", 1) for name in new)
         if old and new and len(old) != len(new):
             raise UsageError(f"--rename-{role} needs one name for each of --{role}: {', '.join(old)}")
         return dict(zip((name.partition("[")[0] for name in old), new)) if old else new

@@ -7,7 +7,7 @@ from pathlib import Path
 from flow2onnx.cli import flags
 from flow2onnx.cli.command import Command
 from flow2onnx.errors import ModelError
-from flow2onnx.io_names import plan_names
+from flow2onnx.io_names import plan_names, with_state_renamed
 from flow2onnx.load import read
 from flow2onnx.report import Report
 from flow2onnx.translate.decoded.inputs import with_decoded_inputs
@@ -35,7 +35,8 @@ def _verify(args: Namespace, progress: Callable[[str], object]) -> Report:
     if not args.onnx.is_file():
         raise ModelError(f"{args.onnx} is no file: name the ONNX file to check with --onnx")
     source = with_decoded_inputs(read(location)) if args.decoded_inputs else read(location)
-    inputs, outputs = plan_names(source, flags.renaming_of(args))
+    source, renaming = with_state_renamed(source, flags.renaming_of(args))
+    inputs, outputs = plan_names(source, renaming)
     nchw = inputs.in_source(args.inputs_as_nchw), outputs.in_source(args.outputs_as_nchw)
     progress("verifying")
     with Check(source, flags.settings_of(args, location)) as check:

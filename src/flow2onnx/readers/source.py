@@ -108,6 +108,7 @@ class Provenance:
       one's `shape`, and `parts`, which maps roles such as `values` to the names of inputs.
     - `as_read` (bool): the graph in the files cannot compute this model, so TensorFlow must run it as we
       read it. That is so after a cut inside a function, or where no restore op sets a variable.
+    - `state_names`: the user's new name for a variable that becomes state, by its own.
     - `run`, of a model that TensorFlow holds: a function from a dict of arrays to a dict of arrays, by our
       names. `model` is the Keras model, which owns the variables that `run` reads.
     - `layers` (bool), of a TensorFlow.js model: whether it is a layers model. A graph model also has

@@ -30,7 +30,14 @@ from flow2onnx.translate.random_seeds import with_random_seeds
 from flow2onnx.translate.registry import Handler, handler_for, handlers_of
 from flow2onnx.translate.scopes import Scope
 from flow2onnx.translate.state.dataflow import with_explicit_state
-from flow2onnx.translate.state.interface import State, declare_state, lasting_states, name_states, state_note
+from flow2onnx.translate.state.interface import (
+    State,
+    as_next_value,
+    declare_state,
+    lasting_states,
+    name_states,
+    state_note,
+)
 from flow2onnx.translate.text.expansion import expand_text_ops
 from flow2onnx.translate.v1_control_flow import with_structured_control_flow
 from flow2onnx.translate.values import Item, Outcome
@@ -127,9 +134,11 @@ class _Translator:
         self.is_initializing = False
         results = self.evaluate(scope, list(source.outputs.values()))
         after = self.evaluate(scope, [state.variable.after for state in states])
-        for old, new in zip(before.values(), after):
-            if isinstance(new, Value):
-                self.b.assume(new, old.static_shape)
+        for index, (state, old, new) in enumerate(zip(states, before.values(), after)):
+            try:
+                after[index] = as_next_value(self.b, old, new) if isinstance(new, Value) else new
+            except UnsupportedError as error:
+                after[index] = _blocked(state.variable.nodes[0], error, "")
         return results, list(zip(before.values(), after))
 
     def evaluate(self, scope: Scope, results: Sequence[Ref], controls: Sequence[str] = ()) -> list[Outcome]:

@@ -6,7 +6,7 @@ from itertools import chain, count
 from typing import NamedTuple
 
 from flow2onnx.builder import Builder
-from flow2onnx.errors import Flow2OnnxError
+from flow2onnx.errors import Flow2OnnxError, UnsupportedError
 from flow2onnx.ir import Value
 from flow2onnx.ir.liveness import needed_values
 from flow2onnx.readers.interface import listing
@@ -37,8 +37,9 @@ def possible_states(source: SourceModel) -> list[State]:
 
 
 def name_states(source: SourceModel, variables: Sequence[Variable]) -> list[State]:
-    """Each is called as its variable is."""
+    """Each is called as its variable is, unless the user has renamed it."""
     taken, states = {*source.outputs, *(given.name for given in source.inputs)}, []
+    renamed = source.provenance.options.get("state_names", {})
     for variable in variables:
         node = variable.nodes[0]
         name = resource_key(node)
@@ -46,8 +47,8 @@ def name_states(source: SourceModel, variables: Sequence[Variable]) -> list[Stat
             name = node.attrs.get("debug_name", "").rstrip("/") or name
         spellings = chain([name], (f"{name}_{n}" for n in count(1)))
         name = next(each for each in spellings if taken.isdisjoint([each, f"{each}_next"]))
-        states.append(State(name, variable))
-        taken |= {name, states[-1].next_name}
+        states.append(State(renamed.get(name, name), variable))
+        taken |= {name, f"{name}_next"}
     return states
 
 
@@ -73,6 +74,19 @@ def _shape(source: SourceModel, variable: SourceNode) -> Sequence[int | None]:
     if is_reshaped or declared is None or len(declared) != saved.ndim:
         return [None] * saved.ndim
     return declared
+
+
+def as_next_value(b: Builder, before: Value, after: Value) -> Value:
+    """`after`, which the next call must be able to take in the place of `before`."""
+    old, new = before.shape, after.known_shape
+    if new is not None:
+        sizes = [(a, z) for a, z in zip(old, new) if isinstance(a, int) and isinstance(z, int)]
+        if len(old) != len(new) or any(a != z for a, z in sizes):
+            raise UnsupportedError(
+                f"a call changes the variable's {'size' if len(old) == len(new) else 'rank'}; give it a first"
+                " value of the rank that it will have, and a shape with None for each dim that changes"
+            )
+    return b.assume(after, before.static_shape)
 
 
 def lasting_states(
