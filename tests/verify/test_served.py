@@ -4,13 +4,16 @@ from unittest import mock
 
 import keras
 import numpy as np
+import onnx
 import pytest
 import tensorflow as tf
 
 import flow2onnx
+from commands import run
 from flow2onnx.errors import VerificationError
 from flow2onnx.handlers.tensorflow import serialized
 from flow2onnx.translate.state import writes
+from saved_models import verified
 
 io = tf.io
 VERIFIED = {"require_verified": True}
@@ -38,7 +41,7 @@ def test_a_model_in_memory_keeps_its_state():
 
 def test_wrong_state_is_found_before_an_output_shows_it():
     fault = mock.patch.dict(writes._ARITHMETIC, AssignAdd="Sub")
-    with fault, pytest.raises(VerificationError, match=r"mismatch.*total_next"):
+    with fault, pytest.raises(VerificationError, match=r"(?s)mismatch.*total_next.*how the state is updated"):
         flow2onnx.convert.from_function(running_sum()[0])
 
 
@@ -106,5 +109,27 @@ def test_the_parser_itself_is_part_of_the_reference():
 
     features_of = serialized.features_of
     fault = mock.patch.object(serialized, "features_of", swapped)
-    with fault, pytest.raises(VerificationError, match="mismatch"):
+    with fault, pytest.raises(VerificationError, match=r"(?s)mismatch.*ParseExampleV2 op"):
         decoded(model, sample_inputs={"a": np.float32([1, 2]), "b": np.float32([5, 3])})
+
+
+def test_a_fault_behind_a_decoder_is_located():
+    fault = mock.patch.object(serialized, "pixels", lambda b, x: b.slice(x.part(b, ""), [1], [2**31], [0]))
+    with fault, pytest.raises(VerificationError, match=r"(?s)mismatch.*DecodeAndCropJpeg op"):
+        decoded(cropped)
+
+
+def test_state_is_renamed_on_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    function, _ = running_sum()
+    module = tf.Module()
+    module.kept = list(function.get_concrete_function().variables)
+    tf.saved_model.save(module, "model", function)
+    out = verified("model", "--rename-inputs", "total=sum,x=frame")
+    assert "sum_next to sum" in out
+    assert "as flow2onnx read them" not in out
+    graph = onnx.load("out.onnx").graph
+    assert [value.name for value in (*graph.input, *graph.output)] == ["frame", "sum", "output_0", "sum_next"]
+    code, _, err = run("model", "--rename-inputs", "total")
+    assert code
+    assert "cannot both be called 'total'" in err

@@ -22,6 +22,12 @@ class Decoding:
     formats: Mapping[str, Format]  # by the name of the original's input
     shapes: Mapping[str, Batch]  # of those inputs
 
+    def undone(self, model: SourceModel) -> SourceModel:
+        """A model made from the decoded one, but with the original's inputs, for TensorFlow to run."""
+        inputs = self.original.inputs
+        encoded = {given.ref.node: placeholder(given) for given in inputs if given.name in self.formats}
+        return replace(model, nodes={**model.nodes, **encoded}, inputs=inputs)
+
 
 def with_decoded_inputs(source: SourceModel) -> SourceModel:
     finder = Finder(source)

@@ -78,7 +78,7 @@ class Comparison:
 
     def verdict(self) -> Verdict:
         """If there was no mismatch."""
-        verdict, notes = self.evidence.verdict(), list(self.notes)
+        verdict, notes = self.evidence.verdict(), [*self.reference.notes, *self.notes]
         if doubt := next(iter(self._nondeterministic.values()), None):
             verdict = replace(verdict, status=Status.NOT_VERIFIED, reason=doubt)
         elif self.reference.caveat and verdict.status == Status.VERIFIED:

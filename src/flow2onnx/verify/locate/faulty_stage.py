@@ -85,13 +85,18 @@ class Search:
         source, tolerance = reference.graph.model, reference.tolerance
         with Child(environment=reference.environment()) as theirs:
             search = SearchIntoModules(reference, opset, feed, self.child, theirs)
-            cause, ambiguity, results = search.trace(
-                {name: source.outputs[name] for name in self.failure.outputs if name in source.outputs}
-            )
+            failing = {name: source.outputs[name] for name in self.failure.outputs if name in source.outputs}
+            cause, ambiguity, results = search.trace(failing or source.outputs)
         if cause:
             return cause
         if ambiguity:
             return Ambiguity(ambiguity, results)
+        if reference.states:
+            return Cause(
+                "unknown",
+                "in a first call, every op that the outputs depend on agrees with TensorFlow, which leaves"
+                " how the state is updated, and rounding errors that grow from call to call",
+            )
         if search.unchecked:
             ops = ", ".join(sorted({source.nodes[ref.node].op for ref in search.unchecked}))
             return Cause(

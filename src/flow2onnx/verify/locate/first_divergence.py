@@ -61,6 +61,8 @@ class DivergenceSearch:
     def tensors(self) -> Arrays:
         """The feed, by TensorFlow's names."""
         fed = {i.ref: self.feed[i.name] for i in self.reference.graph.model.inputs if i.name in self.feed}
+        if self.reference.encode:
+            fed = self.reference.encode(self.feed)
         return {str(ref): array for ref, array in (fed | self.unchecked).items()}
 
     def trace(self, outputs: Mapping[str, Ref], prefix: str = "") -> Finding:
@@ -102,6 +104,8 @@ class DivergenceSearch:
         return finding
 
     def load_source(self, model: SourceModel, ours: Mapping[Ref, Array]) -> None:
+        if decoding := model.provenance.options.get("decoding"):
+            model = decoding.undone(model)
         runnable = self._within_tensorflow(model, ours)
         self.theirs.load(TensorFlowRunner, exported_program(runnable), self.reference.op_libraries)
 

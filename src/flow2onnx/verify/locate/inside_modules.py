@@ -57,7 +57,7 @@ class SearchIntoModules(DivergenceSearch):
         with Child() as theirs:
             theirs.load(ModuleRunner, code_of(call), first + arguments)
             search = _SearchInModule(
-                replace(self.reference, graph=inline(model)), self.opset, feed, self.ours, theirs
+                replace(self.reference, graph=inline(model), encode=None), self.opset, feed, self.ours, theirs
             )
             finding = search.trace(results)
         if finding.cause or finding.ambiguity:

@@ -13,7 +13,7 @@ from flow2onnx.readers.source import Ref, SourceModel, SourceNode
 from flow2onnx.readers.stablehlo import with_stablehlo
 from flow2onnx.translate.registry import handler_for
 from flow2onnx.translate.state.interface import State, possible_states
-from flow2onnx.verify.runners import Arrays, Quantized, Run
+from flow2onnx.verify.runners import Array, Arrays, Quantized, Run
 from flow2onnx.verify.runners.child_process import Child, Limits
 from flow2onnx.verify.samples.composites import with_valid_composites
 from flow2onnx.verify.samples.hints import find_hints
@@ -41,6 +41,9 @@ class Reference:
     name: str = ""  # of the runtime
     run: Run = field(init=False)
     caveat: str = ""  # why even a match does not verify the file
+    notes: list[str] = field(default_factory=list)  # what a match leaves unchecked
+    # Where the file takes decoded inputs: the tensors that the original is fed for a sample.
+    encode: Callable[[Arrays], dict[Ref, Array]] | None = None
     quantized_tensors: Callable[[Arrays], dict[str, Quantized]] | None = None  # if the runtime shows them
     has_user_inputs: bool = False
     repairs: list[Callable[[Arrays], Arrays]] = field(default_factory=list)  # make a drawn feed a valid one

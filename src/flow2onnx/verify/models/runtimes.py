@@ -7,24 +7,32 @@ from flow2onnx.errors import Flow2OnnxError
 from flow2onnx.readers.frameworks import quiet
 from flow2onnx.readers.source import SourceModel
 from flow2onnx.verify.instruments import QUANTIZED_TENSORS
-from flow2onnx.verify.models import safety
+from flow2onnx.verify.models import loaded_model, safety
 from flow2onnx.verify.models.jax_runtime import JAX
 from flow2onnx.verify.models.reference import Reference, Runtime
 from flow2onnx.verify.models.served.runtime import SERVED, is_served
-from flow2onnx.verify.models.tensorflow_graph import exported_program, original_program
+from flow2onnx.verify.models.tensorflow_graph import exported_program, reference_program
 from flow2onnx.verify.runners import Arrays, Quantized, onnxruntime, tensorflow, tflite
 from flow2onnx.verify.runners.child_process import Child, Missing, RunError, as_run_error
+from flow2onnx.verify.runners.tensorflow.loaded_model import library as import_tensorflow
 from flow2onnx.verify.runners.tfjs import TfjsRunner
 
 
 def _start_tensorflow(reference: Reference, source: SourceModel, child: Child) -> None:
     try:
-        program = original_program(source) or exported_program(source)
+        program = reference_program(source, reference.notes)
         child.load(tensorflow.TensorFlowRunner, program, reference.op_libraries)
     except (Missing, safety.Unsafe):
         raise
     except (RunError, Flow2OnnxError) as error:
         raise RunError(f"TensorFlow cannot load the source: {error}") from error
+
+
+def _start_loaded(reference: Reference, source: SourceModel, child: Child) -> None:
+    try:
+        loaded_model.load(source, child, reference.op_libraries)
+    except (RunError, Flow2OnnxError):
+        _start_tensorflow(reference, source, child)  # which says that it runs the graph as read
 
 
 def _start_in_process(reference: Reference, source: SourceModel, child: Child) -> None:
@@ -96,6 +104,8 @@ def runtime_for(source: SourceModel) -> Runtime:
     runtime = RUNTIMES.get(source.provenance.format, TENSORFLOW)
     if runtime.start is _start_tensorflow and is_served(source):
         return SERVED
+    if loaded_model.needs_loading(source):
+        return Runtime(TENSORFLOW.name, _start_loaded, import_tensorflow)
     if source.provenance.options.get("as_read"):
         return TENSORFLOW
     if "run" in source.provenance.options:  # a model in memory cannot go to another process

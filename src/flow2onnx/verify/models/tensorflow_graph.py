@@ -23,6 +23,18 @@ _RESTORES = ("RestoreV2", "Restore", "RestoreSlice")
 _READERS = (*_RESTORES, "InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 
 
+def reference_program(source: SourceModel, notes: list[str]) -> Program:
+    """The graph in the files. If it has to be the graph as read, a sentence in `notes` says so."""
+    # A model in memory runs as a copy, so that its own variables stay as they are.
+    if "run" not in source.provenance.options and (program := original_program(source)):
+        return program
+    notes.append(
+        "TensorFlow ran the graph and the weights as flow2onnx read them, and not the model itself,"
+        " so the check does not cover that reading"
+    )
+    return exported_program(source)
+
+
 def exported_program(source: SourceModel) -> Program:
     return Program(to_graph_def(source), _config(source), *_tensors(source))
 

@@ -64,18 +64,20 @@ class Encoder:
         return feed
 
     def around(self, run: Run) -> Run:
-        def encode_and_run(feed: Arrays) -> Arrays:
-            formats, shapes = self._decoding.formats, self._decoding.shapes
-            plain = {i.name: feed[i.name] for i in self._decoding.original.inputs if i.name not in formats}
-            try:
-                encoded = {
-                    name: self._encode(name, formats[name], feed, len(shapes[name])) for name in formats
-                }
-            except (IndexError, ValueError) as error:
-                raise RunError(f"the decoded inputs do not belong to one batch: {error}") from error
-            return run(plain | encoded)
+        return lambda feed: run(self._original_feed(feed))
 
-        return encode_and_run
+    def original_tensors(self, feed: Arrays) -> dict[Ref, Array]:
+        arrays = self._original_feed(feed)
+        return {given.ref: arrays[given.name] for given in self._decoding.original.inputs}
+
+    def _original_feed(self, feed: Arrays) -> Arrays:
+        formats, shapes = self._decoding.formats, self._decoding.shapes
+        plain = {i.name: feed[i.name] for i in self._decoding.original.inputs if i.name not in formats}
+        try:
+            encoded = {name: self._encode(name, formats[name], feed, len(shapes[name])) for name in formats}
+        except (IndexError, ValueError) as error:
+            raise RunError(f"the decoded inputs do not belong to one batch: {error}") from error
+        return plain | encoded
 
     def _encode(self, name: str, format: Format, feed: Mapping[str, Array], rank: int = 0) -> Array:
         content = format.content

@@ -11,7 +11,7 @@ from flow2onnx.verify.models import safety
 from flow2onnx.verify.models.reference import Reference, Runtime
 from flow2onnx.verify.models.served.encoding import Encoder
 from flow2onnx.verify.models.served.state import CallSequence
-from flow2onnx.verify.models.tensorflow_graph import exported_program, original_program
+from flow2onnx.verify.models.tensorflow_graph import reference_program
 from flow2onnx.verify.runners import Arrays, tensorflow
 from flow2onnx.verify.runners.child_process import Child, Missing, RunError
 
@@ -31,6 +31,7 @@ def _start(reference: Reference, source: SourceModel, child: Child) -> None:
         encoder = Encoder(decoding, evaluate)
         nodes += encoder.nodes
         reference.run = encoder.around(reference.run)
+        reference.encode = encoder.original_tensors
         reference.specs = encoder.refined(reference.specs)
         reference.repairs.append(encoder.repair)
     if reference.states:
@@ -38,9 +39,7 @@ def _start(reference: Reference, source: SourceModel, child: Child) -> None:
         nodes += sequence.nodes
         reference.run = sequence.around(reference.run)
     try:
-        # A model in memory runs as a copy, so that its own variables stay as they are.
-        program = None if "run" in source.provenance.options else original_program(whole)
-        program = _with_nodes(program or exported_program(whole), nodes)
+        program = _with_nodes(reference_program(whole, reference.notes), nodes)
         child.load(tensorflow.TensorFlowRunner, program, reference.op_libraries)
     except (Missing, safety.Unsafe):
         raise
