@@ -53,7 +53,7 @@ class Names:
 
 def with_state_renamed(source: SourceModel, renaming: Renaming) -> tuple[SourceModel, Renaming]:
     """The source with its state called NEW and NEW_next, and the rest of the renaming."""
-    states = state_refs(source) if renaming.inputs else {}
+    states = state_refs(source) if renaming.inputs or renaming.outputs else {}
     if not states:
         return source, renaming
     new = {name: name for name in states}

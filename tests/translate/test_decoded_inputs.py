@@ -6,7 +6,9 @@ import tensorflow as tf
 
 from covering import covers
 from flow2onnx.errors import UnsupportedError
+from flow2onnx.targets import ONNXRUNTIME
 from flow2onnx.translate.decoded.inputs import with_decoded_inputs
+from flow2onnx.translate.translator import translate
 from graphs import assert_same, checked_session
 from oracle import convert, noise, source_of
 
@@ -237,3 +239,21 @@ def test_one_input_cannot_stand_for_two_readings(function, reason):
 
 def test_a_feature_may_be_parsed_twice_with_one_default():
     check(with_defaults(7, 7, None), example(n=[3]), {"n": np.int64(3)})
+
+
+def test_an_example_that_is_parsed_alone_has_none_of_the_batchs_padding():
+    def mean(data):
+        lists = {"a": io.FixedLenSequenceFeature([], tf.float32)}
+        return tf.reduce_mean(io.parse_single_sequence_example(data, {}, lists)[1]["a"])
+
+    data = np.array([example({"a": np.float32(steps)}) for steps in ([[1], [2]], [[3]])], object)
+    decoded = {"a": np.float32([[1, 2], [3, 0]]), "a/lengths": np.int64([2, 1])}
+    check(lambda x: tf.map_fn(mean, x, fn_output_signature=tf.float32), data, decoded)
+
+
+def test_the_summary_warns_where_padding_cannot_be_told_from_values():
+    features = {"a": io.FixedLenSequenceFeature([], tf.float32, allow_missing=True)}
+    first = tf.function(lambda x: io.parse_single_example(x[0], features)["a"], autograph=False)
+    source = source_of(first.get_concrete_function(tf.TensorSpec([None], tf.string)))
+    notes = translate(with_decoded_inputs(source), 18, ONNXRUNTIME).model.notes
+    assert any("must have equally many" in note for note in notes)

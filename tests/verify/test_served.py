@@ -130,6 +130,7 @@ def test_state_is_renamed_on_the_command_line(tmp_path, monkeypatch):
     assert "as flow2onnx read them" not in out
     graph = onnx.load("out.onnx").graph
     assert [value.name for value in (*graph.input, *graph.output)] == ["frame", "sum", "output_0", "sum_next"]
-    code, _, err = run("model", "--rename-inputs", "total")
-    assert code
-    assert "cannot both be called 'total'" in err
+    for flag, name in [("--rename-inputs", "total"), ("--rename-outputs", "total_next")]:
+        code, _, err = run("model", flag, name)
+        assert code
+        assert f"cannot both be called {name!r}" in err

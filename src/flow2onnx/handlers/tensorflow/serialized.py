@@ -11,6 +11,7 @@ from flow2onnx.builder import Builder
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.handlers.tensorflow.arrays.indices import (
     inverse_permutation,
+    largest,
     leading_dims,
     merge_leading,
     where_true,
@@ -173,8 +174,10 @@ def _tensors_of(b: Builder, x: Encoded, feature: Feature) -> Sequence[Outcome]:
     names = [feature.key + suffix for suffix in feature.outputs]
     if names[0] not in x.parts:
         return [_unused()] * len(names)
-    if feature.kind == "dense" or x.positions is x.whole:
+    if x.positions is x.whole:
         return [x.part(b, name) for name in names]
+    if feature.kind == "dense":
+        return _without_padding(b, feature, x.positions.rank, *(x.part(b, name) for name in names))
     if feature.kind != "sparse" or feature.is_list or (x.whole.rank, x.positions.rank) != (1, 0):
         error = UnsupportedError(
             f"the {feature.kind} feature {feature.key!r} must be parsed for the whole input"
@@ -183,6 +186,19 @@ def _tensors_of(b: Builder, x: Encoded, feature: Feature) -> Sequence[Outcome]:
     indices, values = (tensor for name in names[:2] if isinstance(tensor := x.parts[name], Value))
     kept = where_true(b, b.op("Equal", b.gather(indices, 0, 1), b.cast(x.positions, indices.dtype)))
     return [b.gather(b.gather(indices, [1], 1), kept), b.gather(values, kept), b.shape(kept)]
+
+
+def _without_padding(b: Builder, feature: Feature, rank: int, values: Any, *lengths: Any) -> list[Item]:
+    """The input is padded to the longest of all examples, but a parser only to the longest that it gets."""
+    if lengths:
+        longest = largest(b, b.reshape(lengths[0], [-1]))
+        return [b.slice(values, [0], [longest], [rank]), *lengths]
+    if feature.is_list or None in feature.shape:
+        b.note(
+            f"the model parses {feature.key} for only some examples at a time, so padding would count as"
+            " values: the examples of one call must have equally many"
+        )
+    return [values]
 
 
 for _op in PARSERS:
