@@ -221,3 +221,13 @@ def test_a_variable_whose_rank_changes_is_refused(tmp_path, first):
     tf.saved_model.save(holder, str(tmp_path), serve)
     with pytest.raises(UnsupportedError, match="changes the variable's rank"):
         convert(read_saved_model(tmp_path), 18)
+
+
+def test_ops_that_share_an_advancing_seed_draw_alike(tmp_path):
+    def step(holder, x):
+        seed = tf.stack([holder.count.assign_add(1), 7])
+        first, second = (tf.random.stateless_uniform([2, 3], seed) for _ in range(2))
+        return x * first - second
+
+    call = save(tmp_path, step)
+    check_stream(convert(read_saved_model(tmp_path), 18), call, ["count"])

@@ -1,13 +1,17 @@
-"""A source model as one graph, in which every tensor has a name that can be fed and fetched."""
+"""A source model as one graph, in which every tensor has a name that can be fed and fetched.
+
+This is a view for analysis: it copies branches and loop bodies too, and stops quietly at its limits.
+`inner_tensors` makes the graph that is cut and converted, in which each result of a call is its own node.
+"""
 
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from flow2onnx.readers.calls import CALLS
 from flow2onnx.readers.source import FunctionRef, Ref, SourceFunction, SourceModel, SourceNode
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _MOST_NODES = 200_000  # past this, and past the depth, calls stay calls
 _DEEPEST = 64
 
@@ -67,7 +71,7 @@ def inline(source: SourceModel) -> Inlined:
                     (SourceNode(prefix + inner.name, inner.op, inputs, inner.attrs, controls), depth + 1)
                 )
             results = [*map(moved, function.results)]
-            if node.op in _CALLS:
+            if node.op in CALLS:
                 controls = [*node.controls, *(prefix + name for name in function.controls)]
                 op, attrs = ("IdentityN", {"T": node.attrs.get("Tout", [])}) if results else ("NoOp", {})
                 nodes[node.name] = SourceNode(node.name, op, results, attrs, controls)
@@ -80,7 +84,7 @@ def _callees(
     node: SourceNode, functions: Mapping[str, SourceFunction]
 ) -> Iterator[tuple[str, SourceFunction]]:
     attrs = node.attrs
-    if node.op in _CALLS:
+    if node.op in CALLS:
         named = {"": attrs.get("f")}
     elif node.op.removeprefix("Stateless") in ("If", "Case", "While"):
         named = {f"{key}/": attrs.get(key) for key in ("then_branch", "else_branch", "body")}

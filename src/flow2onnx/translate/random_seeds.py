@@ -1,8 +1,10 @@
 """Seeds that a model keeps in a variable and advances on each call, as Keras's layers do.
 
-An ONNX model has no state. Such a seed becomes a random one, or each run would draw the same numbers.
+Such a seed becomes a random one, so that each run draws new numbers with nothing to feed back. A seed that
+several ops share stays, and its variable becomes state, as those ops must draw alike.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -20,13 +22,16 @@ def with_random_seeds(source: SourceModel) -> SourceModel:
 
 
 def _reseeded(nodes: Mapping[str, SourceNode]) -> Mapping[str, SourceNode]:
-    changes: dict[str, SourceNode] = {}
+    readers: dict[Ref, list[SourceNode]] = defaultdict(list)
     for node in nodes.values():
-        if node.op in _SEEDS and len(node.inputs) > (index := _SEEDS[node.op]):
-            if _is_advanced(nodes, node.inputs[index]):
-                added = _random_seed(f"{node.name}/drawn_seed")
-                inputs = [*node.inputs[:index], Ref(added[-1].name), *node.inputs[index + 1 :]]
-                changes |= {new.name: new for new in (*added, replace(node, inputs=inputs))}
+        if node.op in _SEEDS and len(node.inputs) > _SEEDS[node.op]:
+            readers[node.inputs[_SEEDS[node.op]]].append(node)
+    changes: dict[str, SourceNode] = {}
+    for seed, (node, *others) in readers.items():
+        if not others and _is_advanced(nodes, seed):
+            added, index = _random_seed(f"{node.name}/drawn_seed"), _SEEDS[node.op]
+            inputs = [*node.inputs[:index], Ref(added[-1].name), *node.inputs[index + 1 :]]
+            changes |= {new.name: new for new in (*added, replace(node, inputs=inputs))}
     return {**nodes, **changes} if changes else nodes
 
 
