@@ -7,7 +7,7 @@ from typing import Any
 from flow2onnx.verify.runners import Arrays
 from flow2onnx.verify.runners.child_process import RunError, import_runtime
 
-NAME = "TensorRT-RTX"
+NAME = "TensorRT"
 COMPARES = False
 
 _errors: list[str] = []
@@ -18,7 +18,7 @@ def library() -> Any:
 
 
 def version() -> str:
-    return str(library().__version__)
+    return f"RTX {library().__version__}"
 
 
 @cache
