@@ -42,7 +42,7 @@ def check(model):
         ("crashing", "pass", "os._exit(7)", "mismatch", "crashed (exit code 7)"),
         ("refusing", "raise ValueError('no Mul')", "0", "mismatch", "Toy 1 cannot load the file: no Mul"),
         ("absent", "import_runtime('no_toy', 'Toy', 'toy')", "0", "not verified", "pip install toy"),
-        ("building", "pass", "0", "verified", "builds in Toy 1; numbers checked in onnxruntime"),
+        ("building", "pass", "0", "verified", "builds in Toy; numbers checked in onnxruntime"),
     ],
 )
 def test_a_targets_runtime(check, model, monkeypatch, name, load, result, status, reason):

@@ -49,5 +49,5 @@ def _refuse_what_is_left(b: Builder, limit: int) -> None:
         if len(value.known_shape or ()) > limit:
             raise UnsupportedError(
                 f"{name} has rank {value.rank}, and cannot be brought within the limit of {limit};"
-                " reshape it in the model, or raise --max-rank"
+                " reshape it in the model, or raise --max-rank unless a --target sets the limit"
             )

@@ -39,9 +39,8 @@ def check_in_target(
             if not getattr(module, "COMPARES", True):
                 for sample in samples[:1]:
                     child.call("run", candidate.file_feed(sample.feed), limits=LIMITS)
-                return replace(
-                    verdict, reason=f"{verdict.reason}; builds in {name}; numbers checked in onnxruntime"
-                )
+                reason = f"{verdict.reason}; builds in {module.NAME}; numbers checked in onnxruntime"
+                return replace(verdict, reason=reason, notes=(*verdict.notes, f"the builder was {name}"))
             run = candidate.in_child(child, LIMITS).run
             comparison = Comparison(
                 passed.reference,
