@@ -18,13 +18,13 @@ from target_probes.measurement import Measurement, instances
 RUNTIMES = ["openvino", "opencv", "tract"]
 # The ops that have a form for which there is no lowering.
 REFUSED = {
-    "openvino": "CumProd DFT Det GlobalLpPool Resize RoiAlign Scan",
-    "opencv": "BitShift Cast GlobalLpPool MeanVarianceNormalization RandomNormal RandomUniform "
+    "openvino": "CumProd DFT Det Dropout GlobalLpPool Resize RoiAlign Scan",
+    "opencv": "BitShift Cast Dropout GlobalLpPool MeanVarianceNormalization RandomNormal RandomUniform "
     "RandomUniformLike",
-    "tract": "AveragePool ConstantOfShape Conv CumProd DFT Det Expand GlobalLpPool Hardmax If LpPool MaxPool "
-    "QLinearConv ReduceSum Reshape Resize RoiAlign Tile Unique",
+    "tract": "AveragePool ConstantOfShape Conv CumProd DFT Det Dropout Expand GlobalLpPool Hardmax If "
+    "LpPool MaxPool QLinearConv ReduceSum Reshape Resize RoiAlign Tile Unique",
     "tensorrt": "Attention AveragePool BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Compress "
-    "CumProd DFT Det MaxPool NonMaxSuppression NonZero QLinearConv QLinearMatMul Range "
+    "CumProd DFT Det Dropout MaxPool NonMaxSuppression NonZero QLinearConv QLinearMatMul Range "
     "ReduceSum Resize RoiAlign Unique",
 }
 

@@ -65,7 +65,8 @@ def gelu(b: Builder, node: Node) -> Value:
     x = node[0]
     if node.attrs.get("approximate") == "tanh":
         return x * b.op("Sigmoid", (x + x * x * x * 0.044715) * (2 * math.sqrt(2 / math.pi)))
-    return x * (b.op("Erf", x * math.sqrt(0.5)) + 1) * 0.5
+    # An Erf that stops just short of -1 would leave a share of a very negative x.
+    return b.op("Max", x, -10) * (b.op("Erf", x * math.sqrt(0.5)) + 1) * 0.5
 
 
 @lowerings.of("HardSwish")
