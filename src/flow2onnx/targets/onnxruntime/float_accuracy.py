@@ -1,5 +1,7 @@
 """Float kernels of onnxruntime that lose digits, or a NaN."""
 
+import numpy as np
+
 from flow2onnx.builder.builder import Builder
 from flow2onnx.builder.formulas import widened
 from flow2onnx.builder.shape_rules import fourier_axis
@@ -21,6 +23,8 @@ def _extreme_with_nan(b: Builder, node: Node) -> Value | None:
     x = node[0]
     if not may_be_nan(x) or not b.supports(node.op, x.dtype):
         return None
+    if 0 in (x.known_shape or ()):  # no NaN, and a Sum that folds would hide that the rule has run
+        return None
     subtracted = (reader[1].made_by("ReduceSum") for reader in node.output.consumers if reader.op == "Sub")
     if any(total and keeps_only_nans(total[0]) for total in subtracted):  # the rule's own result
         return None
@@ -30,6 +34,9 @@ def _extreme_with_nan(b: Builder, node: Node) -> Value | None:
 
 
 def keeps_only_nans(value: Value) -> bool:
+    """Whether `value` is Clip(x, 0, 0), or what that folds to."""
+    if value.is_const:
+        return not np.nan_to_num(value.array()).any()
     clip = value.made_by("Clip")
     return clip is not None and scalar(clip.optional(1)) == scalar(clip.optional(2)) == 0
 
