@@ -48,7 +48,10 @@ class CoverageSearch:
 
     def measure(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
-            if not self._happened.all():
+            missed = ~self._happened
+            if sample.size > _MOST_VARIED:  # a run of this size is not spent on tests for NaN
+                missed &= self._is_searchable
+            if missed.any():
                 start = time.monotonic()
                 scores = self._scores(sample.feed)
                 self._slowest = max(self._slowest, time.monotonic() - start)

@@ -1,7 +1,7 @@
 """Runners of an ONNX file that was changed to show what happens inside it.
 
-They import the `onnx` package, so only child processes import them, by the names below. Of the verifier,
-they import only the runners and the verdict.
+They are slow to import, so only child processes do, by the names below. Of the verifier, they import
+only the runners and the verdict.
 """
 
 COVERAGE = f"{__name__}.coverage:CoverageRunner"

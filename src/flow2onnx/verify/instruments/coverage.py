@@ -10,9 +10,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from flow2onnx.verify.instruments import graphs
+from flow2onnx.verify.instruments.messages import (
+    AttributeProto,
+    GraphProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+)
 from flow2onnx.verify.runners import Array, Arrays
 from flow2onnx.verify.runners.onnxruntime import Model
 from flow2onnx.verify.verdict import Coverage
@@ -121,7 +127,7 @@ class CoverageRunner:
         first, earlier, result = itertools.islice(self._names, 3)
         body.input.append(_vector(earlier))
         body.output.insert(1 + carried, _vector(_Adder(body, self._names)("Max", earlier, scores)))
-        graph.initializer.append(numpy_helper.from_array(never, first))
+        graph.initializer.append(_tensor(never, first))
         node.input.append(first)
         node.output.insert(carried, result)
         return result
@@ -133,12 +139,16 @@ class _Adder(NamedTuple):
     graph: GraphProto
     names: Iterator[str]
 
-    def __call__(self, op: str, *inputs: str, **attributes: Any) -> str:
-        self.graph.node.append(helper.make_node(op, inputs, [name := next(self.names)], **attributes))
+    def __call__(self, op: str, *inputs: str, **attributes: int) -> str:
+        node = self.graph.node.add(op_type=op, input=inputs, output=[name := next(self.names)])
+        for key, number in attributes.items():
+            node.attribute.add(name=key, type=AttributeProto.INT, i=number)
         return name
 
     def constant(self, values: Any, dtype: type = np.float32) -> str:
-        return self("Constant", value=numpy_helper.from_array(np.array(values, dtype)))
+        name, value = self("Constant"), _tensor(np.array(values, dtype))
+        self.graph.node[-1].attribute.add(name="value", type=AttributeProto.TENSOR, t=value)
+        return name
 
     def floats(self, tensor: str) -> str:
         return self("Cast", tensor, to=TensorProto.FLOAT)
@@ -167,8 +177,16 @@ def _scores(add: _Adder, node: NodeProto) -> list[str]:
     return [add.largest(add("Where", side, add.constant(1), otherwise)) for side in sides]
 
 
-def _vector(name: str) -> Any:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, [None])
+def _tensor(array: Array, name: str = "") -> TensorProto:
+    element = TensorProto.FLOAT if array.dtype == np.float32 else TensorProto.INT64
+    return TensorProto(name=name, data_type=element, dims=array.shape, raw_data=array.tobytes())
+
+
+def _vector(name: str) -> ValueInfoProto:
+    port = ValueInfoProto(name=name)
+    port.type.tensor_type.elem_type = TensorProto.FLOAT
+    port.type.tensor_type.shape.dim.add()
+    return port
 
 
 def _behind_many_weights(graph: GraphProto, most: float) -> set[str]:

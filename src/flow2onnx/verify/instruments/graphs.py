@@ -4,9 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import onnx
-from onnx import GraphProto, ModelProto, NodeProto
-
+from flow2onnx.verify.instruments.messages import GraphProto, ModelProto, NodeProto, ValueInfoProto
 from flow2onnx.verify.runners import Array
 from flow2onnx.verify.runners.onnxruntime import Model, Runner
 
@@ -15,12 +13,14 @@ _SMALL = 16  # elements
 
 def load(model: Model) -> ModelProto:
     """Without external data, which `runner_of` reads as far as it is still needed."""
-    return onnx.load_from_string(model if isinstance(model, bytes) else model.read_bytes())
+    return ModelProto.FromString(model if isinstance(model, bytes) else model.read_bytes())
 
 
 def runner_of(proto: ModelProto, model: Model, *, optimized: bool) -> Runner:
     """`proto` was loaded from `model`."""
-    if isinstance(model, Path):
+    if isinstance(model, Path) and any(tensor.external_data for tensor in proto.graph.initializer):
+        import onnx
+
         onnx.load_external_data_for_model(proto, str(model.parent))
     return Runner(proto.SerializeToString(), optimized)
 
@@ -45,6 +45,8 @@ def reads(node: NodeProto) -> list[str]:
 
 
 def small_constants(graph: GraphProto) -> dict[str, Array]:
+    import onnx
+
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "Constant" and node.attribute[0].HasField("t"):
@@ -64,7 +66,7 @@ def set_outputs(graph: GraphProto, names: Iterable[str]) -> None:
     """Nodes and weights that these do not need are removed. The inputs stay."""
     del graph.output[:]
     needed = dict.fromkeys(names)
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in needed)
+    graph.output.extend(ValueInfoProto(name=name) for name in needed)
     for index in reversed(range(len(graph.node))):
         if needed.keys().isdisjoint(filter(None, graph.node[index].output)):
             del graph.node[index]

@@ -145,6 +145,9 @@ def realistic(sampler: Sampler, is_light: bool) -> Iterator[Sample]:
         fitting = (shapes for shapes in plans if growth * sum(map(math.prod, shapes)) <= _MOST_OUTPUT)
         return (sampler.draw(choice._replace(shapes=shapes), rng) for shapes in fitting)
 
+    # Even few weights are much work, if they are applied to every pixel of a photo.
+    is_convolved = any(spec.hint.roles & {"image", "resized", "summed"} == {"image"} for spec in specs)
+    is_light = is_light and not (is_convolved and sizes.photos(specs))
     yield from _first_accepted(sampler, feeds(sizes.realistic(specs, is_light)))
     if any("rounded size" in spec.hint.roles and "resized" in spec.hint.roles for spec in specs):
         for feed in feeds(sizes.photos(specs)[: 3 if sampler.is_large else None]):
