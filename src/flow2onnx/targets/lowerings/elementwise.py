@@ -62,11 +62,10 @@ def mish(b: Builder, node: Node) -> Value:
 @lowerings.of("Gelu")
 def gelu(b: Builder, node: Node) -> Value:
     """Gelu(x)  ->  x * (1 + Erf(x / sqrt(2))) / 2, or the same with Tanh for its approximation"""
-    x = node[0]
+    x = b.op("Max", node[0], -10)  # a gate that stops just short of 0 would leave a share of a lower x
     if node.attrs.get("approximate") == "tanh":
         return x * b.op("Sigmoid", (x + x * x * x * 0.044715) * (2 * math.sqrt(2 / math.pi)))
-    # An Erf that stops just short of -1 would leave a share of a very negative x.
-    return b.op("Max", x, -10) * (b.op("Erf", x * math.sqrt(0.5)) + 1) * 0.5
+    return x * (b.op("Erf", x * math.sqrt(0.5)) + 1) * 0.5
 
 
 @lowerings.of("HardSwish")
