@@ -16,10 +16,6 @@ def input_refs(source: SourceModel) -> dict[str, Ref]:
     return {input.name: input.ref for input in source.inputs}
 
 
-def state_refs(source: SourceModel) -> dict[str, Ref]:
-    return {state.name: state.variable.before for state in possible_states(source)}
-
-
 def match_name(spelling: str, refs: Mapping[str, Ref]) -> str | None:
     """The input or output that is meant: by its name or its tensor's, with or without `:0`."""
     known = {str(ref): name for name, ref in refs.items()} | {name: name for name in refs}
@@ -53,7 +49,7 @@ class Names:
 
 def with_state_renamed(source: SourceModel, renaming: Renaming) -> tuple[SourceModel, Renaming]:
     """The source with its state called NEW and NEW_next, and the rest of the renaming."""
-    states = state_refs(source) if renaming.inputs or renaming.outputs else {}
+    states = [state.name for state in possible_states(source)] if renaming.inputs or renaming.outputs else []
     if not states:
         return source, renaming
     new = {name: name for name in states}

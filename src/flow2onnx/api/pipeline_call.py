@@ -217,10 +217,10 @@ def _load(files: Sequence[Path], is_large: bool) -> Converted:
 
 def _renaming(model: SourceModel, new_names: Mapping[str, str]) -> Renaming:
     """Only inputs and outputs are renamed: the tensors between them do not outlast the optimizer."""
-    from flow2onnx.io_names import input_refs, match_name, state_refs
+    from flow2onnx.io_names import input_refs, match_name
 
     inputs, outputs = (
         {old: new for old, new in new_names.items() if match_name(old, refs)}
-        for refs in (input_refs(model) | (state_refs(model) if new_names else {}), model.outputs)
+        for refs in (input_refs(model), model.outputs)
     )
     return Renaming(inputs, outputs)

@@ -113,6 +113,7 @@ class Provenance:
       names. `model` is the Keras model, which owns the variables that `run` reads.
     - `layers` (bool), of a TensorFlow.js model: whether it is a layers model. A graph model also has
       `inputs` and `outputs`: dicts from our names to those of the tensors in its file.
+    - `graph_def` (bytes), of a GraphDef that was given in memory.
     - `graph_version` (int), of any GraphDef: the version of the format, which decides what ops exist.
     """
 

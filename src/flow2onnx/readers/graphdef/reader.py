@@ -15,8 +15,10 @@ def read_graph_def(
     source: Path | bytes, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None
 ) -> SourceModel:
     """Read a file, or the bytes of a GraphDef. Inputs and outputs that are not named are inferred."""
-    path = None if isinstance(source, bytes) else source
-    provenance = Provenance("graphdef", path, files=[path] if path else [])
+    if isinstance(source, bytes):
+        provenance = Provenance("graphdef", options={"graph_def": source})
+    else:
+        provenance = Provenance("graphdef", source, files=[source])
     return model_of_graph(Graph(read_message("GraphDef", source)), provenance, inputs, outputs)
 
 

@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from flow2onnx.errors import Flow2OnnxError
 from flow2onnx.readers.calls import Scope
@@ -45,9 +46,9 @@ def original_program(source: SourceModel) -> Program | None:
     Raises `Unsafe` if anything that would run reaches outside the model.
     """
     provenance = source.provenance
-    if not provenance.files or provenance.options.get("as_read"):
+    main_file: Any = provenance.files[0] if provenance.files else provenance.options.get("graph_def")
+    if main_file is None or provenance.options.get("as_read"):
         return None
-    main_file = provenance.files[0]
     if provenance.format == "saved_model":
         meta = choose_meta_graph(read_message("SavedModel", main_file), provenance.options["tags"], main_file)
     else:
