@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 
+from flow2onnx.errors import InternalError
 from flow2onnx.ir.graph import Origin
 from flow2onnx.optimizer import optimize
 from flow2onnx.rewrite import NoMatch, Rules
@@ -14,6 +15,13 @@ from graphs import built, weights
 def test_an_anchor_that_names_no_op_is_an_error(anchors):
     with pytest.raises(ValueError, match="must be anchored at ONNX ops"):
         Rules().rule(*anchors)
+
+
+def test_a_rule_that_matches_its_own_result_for_ever_is_an_error():
+    rules = Rules()
+    rules.rule("LeakyRelu")(lambda b, node: b.op("LeakyRelu", node[0], alpha=node.attrs["alpha"] + 1))
+    with pytest.raises(InternalError, match="the rules for LeakyRelu never stop"):
+        rules(built(lambda b, x: b.op("LeakyRelu", x, alpha=1.0), [2]))
 
 
 def named(*steps):

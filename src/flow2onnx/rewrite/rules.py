@@ -6,11 +6,12 @@ from typing import TypeAlias
 
 from flow2onnx.builder.builder import Builder
 from flow2onnx.builder.schemas import is_op
-from flow2onnx.errors import ShapeError
+from flow2onnx.errors import InternalError, ShapeError
 from flow2onnx.ir import Graph, Model, Node, Value
 from flow2onnx.ir.edits import remove_dead_nodes, remove_if_unused, replace_uses
 
 ANY_OP = "*"  # the anchor of a rule that sees every node
+_MOST_REWRITES_IN_A_ROW = 10_000
 
 
 @dataclass(frozen=True)
@@ -74,19 +75,22 @@ def explain_declined(model: Model) -> list[str]:
 
 def _rewrite(b: Builder, graph: Graph, rules: Mapping[str, list[Rule]]) -> bool:
     changed = False
-    pending = [(node, False) for node in reversed(graph.nodes)]
+    # With each node, the number of rewrites in a row that led to it. One that a rule made is already placed.
+    pending = [(node, 0) for node in reversed(graph.nodes)]
     graph.nodes = []
     with b.inside(graph):
         while pending:
-            node, is_placed = pending.pop()
+            node, depth = pending.pop()
             if node.graph is not graph:
                 continue
+            if depth > _MOST_REWRITES_IN_A_ROW:
+                raise InternalError(f"the rules for {node.op} never stop rewriting {node.origin.name!r}")
             b.origin = node.origin
             start = len(graph.nodes)
             for subgraph in node.subgraphs:
                 changed |= _rewrite(b, subgraph, rules)
                 node.stale |= subgraph.sink.stale
-            results: Sequence[Value] | None = node.outputs if is_placed else _revisit(b, node)
+            results: Sequence[Value] | None = node.outputs if depth else _revisit(b, node)
             if results is node.outputs:
                 start, b.anchor = len(graph.nodes), node
                 results = _first_match(b, node, rules)
@@ -95,12 +99,12 @@ def _rewrite(b: Builder, graph: Graph, rules: Mapping[str, list[Rule]]) -> bool:
                 continue
             changed = True
             made = graph.nodes[start:]
-            if is_placed:
+            if depth:
                 _move_before_uses(graph, node, start)
             for old, new in zip(node.outputs, results, strict=True):
                 replace_uses(old, new)
             remove_if_unused(node)
-            pending += [(new_node, True) for new_node in reversed(made)]
+            pending += [(new_node, depth + 1) for new_node in reversed(made)]
     return changed
 
 
