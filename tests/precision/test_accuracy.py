@@ -49,8 +49,9 @@ def test_a_kept_layer_sees_its_tensors_without_factors(chosen):
 
 def test_a_stretched_channel_has_room_for_inputs_that_the_samples_lack(monkeypatch):
     def build(b, x):
-        copy = b.op("Conv", x, np.eye(8, dtype=np.float32)[..., None, None])
-        return b.op("Conv", copy, weights(8, 8, 1, 1))
+        copies = np.eye(8, dtype=np.float32)[..., None, None]
+        x = b.op("Conv", b.op("Neg", b.op("Conv", b.op("Neg", b.op("Conv", x, copies)), copies)), copies)
+        return b.op("Conv", x, weights(8, 8, 1, 1))
 
     def on_larger_inputs():
         scheme = Int8(built(build, SHAPE), ONNXRUNTIME, [{"x0": noise(32, 8, 8, 8) * GAINS[:, None, None]}])

@@ -15,6 +15,7 @@ from flow2onnx.precision.calibration import Range, has_channels
 from flow2onnx.precision.int8_layers import activations_of, main_node
 
 # Deep channels answer to one kind of object, and go far beyond their range on one that the samples lack.
+# So the room that is left grows from none at the first layer to this factor from the middle one on.
 _HEADROOM = 8.0
 # A channel is stretched by at most this power of its room, or the weights behind it grow too unequal.
 _STRENGTH = 0.7
@@ -26,9 +27,11 @@ _PASSING = ("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu")
 def channel_factors(layers: Sequence[Node], ranges: Mapping[Value, Range]) -> dict[Value, Array]:
     """For the results of some layers: factors from 1 up, shaped to broadcast. No tensor's range grows."""
     factors: dict[Value, Array] = {}
+    depths = {layer.output: index / len(layers) for index, layer in enumerate(layers)}
     for group in _groups(layers):
+        headroom = _HEADROOM ** min(2 * max(depths[value] for value in group), 1)
         room = np.min([_room(ranges[value]) for value in group], axis=0)
-        shared = np.clip(np.minimum(room / _HEADROOM, room**_STRENGTH), 1, _LARGEST_FACTOR).astype(FLOAT32)
+        shared = np.clip(np.minimum(room / headroom, room**_STRENGTH), 1, _LARGEST_FACTOR).astype(FLOAT32)
         factors |= {value: shared.reshape(-1, *[1] * (value.rank - 2)) for value in group}
     return factors
 
