@@ -133,7 +133,8 @@ MESSAGES = {
 _DEFERRED = {"FunctionDef": "NodeDef", "MetaGraphDef": "SavedObjectGraph"}
 
 
-def _declare(file: descriptor_pb2.FileDescriptorProto, name: str, fields: str) -> None:
+def declare_message(file: descriptor_pb2.FileDescriptorProto, name: str, fields: str) -> None:
+    """`fields` is written as the entries of `MESSAGES` are."""
     message = file.message_type.add(name=name)
     for declaration in fields.split():
         field_name, number, kind = declaration.split(":")
@@ -145,13 +146,13 @@ def _declare(file: descriptor_pb2.FileDescriptorProto, name: str, fields: str) -
                 message.oneof_decl.add(name="kind")
         target = kind.strip("*|{}")
         if kind[0] == "{":
-            _declare(file, f"{name}_{field_name}", f"key:1:string value:2:{target}")
+            declare_message(file, f"{name}_{field_name}", f"key:1:string value:2:{target}")
             target = f"{name}_{field_name}"
         if target.islower():
             field.type = getattr(field, f"TYPE_{target.upper()}")
         else:
             field.type = field.TYPE_ENUM if target in ("DataType", "TypeSpecClass") else field.TYPE_MESSAGE
-            field.type_name = f".{_PACKAGE}.{target}"
+            field.type_name = f".{file.package}.{target}"
 
 
 @cache
@@ -166,7 +167,7 @@ def _pool(deferred: bool) -> descriptor_pool.DescriptorPool:
         spec_class.value.add(name=name, number=number)
     for name, fields in MESSAGES.items():
         is_deferred = deferred and name in _DEFERRED
-        _declare(file, name, fields.replace(_DEFERRED[name], "bytes") if is_deferred else fields)
+        declare_message(file, name, fields.replace(_DEFERRED[name], "bytes") if is_deferred else fields)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return pool

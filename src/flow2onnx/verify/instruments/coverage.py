@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flow2onnx.ir.dtypes import FLOAT32, onnx_code
 from flow2onnx.verify.instruments import graphs
 from flow2onnx.verify.instruments.messages import (
-    AttributeProto,
     GraphProto,
+    ModelProto,
     NodeProto,
     TensorProto,
     ValueInfoProto,
@@ -37,6 +38,8 @@ _OUTCOMES = {
     "Loop": ("ran its body",),
 }
 _MOST_LISTED = 50
+_INT_ATTRIBUTE: Any = 2  # the numbers of two AttributeProto types
+_TENSOR_ATTRIBUTE: Any = 4
 
 
 class Event(NamedTuple):
@@ -49,7 +52,7 @@ class CoverageRunner:
     """Events behind more than `most_weights` are not measured, as that would take as long as the check."""
 
     def __init__(self, model: Model, most_weights: float) -> None:
-        proto = graphs.load(model)
+        proto = graphs.load(model, ModelProto)
         graph = proto.graph
         self._graph = GraphProto(node=graph.node, output=graph.output)
         self._names = (f"coverage/{n}" for n in itertools.count())
@@ -142,16 +145,16 @@ class _Adder(NamedTuple):
     def __call__(self, op: str, *inputs: str, **attributes: int) -> str:
         node = self.graph.node.add(op_type=op, input=inputs, output=[name := next(self.names)])
         for key, number in attributes.items():
-            node.attribute.add(name=key, type=AttributeProto.INT, i=number)
+            node.attribute.add(name=key, type=_INT_ATTRIBUTE, i=number)
         return name
 
     def constant(self, values: Any, dtype: type = np.float32) -> str:
         name, value = self("Constant"), _tensor(np.array(values, dtype))
-        self.graph.node[-1].attribute.add(name="value", type=AttributeProto.TENSOR, t=value)
+        self.graph.node[-1].attribute.add(name="value", type=_TENSOR_ATTRIBUTE, t=value)
         return name
 
     def floats(self, tensor: str) -> str:
-        return self("Cast", tensor, to=TensorProto.FLOAT)
+        return self("Cast", tensor, to=onnx_code(FLOAT32))
 
     def largest(self, floats: str) -> str:
         flat = self("Reshape", floats, self.constant([-1], np.int64))
@@ -178,13 +181,13 @@ def _scores(add: _Adder, node: NodeProto) -> list[str]:
 
 
 def _tensor(array: Array, name: str = "") -> TensorProto:
-    element = TensorProto.FLOAT if array.dtype == np.float32 else TensorProto.INT64
+    element = onnx_code(array.dtype)
     return TensorProto(name=name, data_type=element, dims=array.shape, raw_data=array.tobytes())
 
 
 def _vector(name: str) -> ValueInfoProto:
     port = ValueInfoProto(name=name)
-    port.type.tensor_type.elem_type = TensorProto.FLOAT
+    port.type.tensor_type.elem_type = onnx_code(FLOAT32)
     port.type.tensor_type.shape.dim.add()
     return port
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-from onnx import GraphProto, NodeProto, ValueInfoProto, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, numpy_helper
 
 from flow2onnx.verify.instruments import graphs
 from flow2onnx.verify.runners import Arrays
@@ -18,7 +18,7 @@ class FilterRunner:
     """`thresholds` lead from the old value to the new."""
 
     def __init__(self, model: Model, thresholds: Mapping[float, float]) -> None:
-        proto = graphs.load(model)
+        proto = graphs.load(model, ModelProto)
         graph, constants = proto.graph, graphs.small_constants(proto.graph)
         self._scores: dict[float, list[str]] = {}
         for node, scores, position in list(_filters(graph)):

@@ -4,16 +4,19 @@ import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from flow2onnx.verify.instruments.messages import GraphProto, ModelProto, NodeProto, ValueInfoProto
+from flow2onnx.verify.instruments.messages import GraphProto, ModelProto, NodeProto
 from flow2onnx.verify.runners import Array
 from flow2onnx.verify.runners.onnxruntime import Model, Runner
 
 _SMALL = 16  # elements
 
 
-def load(model: Model) -> ModelProto:
-    """Without external data, which `runner_of` reads as far as it is still needed."""
-    return ModelProto.FromString(model if isinstance(model, bytes) else model.read_bytes())
+def load(model: Model, kind: type[ModelProto]) -> ModelProto:
+    """Without external data, which `runner_of` reads as far as it is still needed.
+
+    `kind` is the class of `onnx` or that of `messages`. The other functions here work on both.
+    """
+    return kind.FromString(model if isinstance(model, bytes) else model.read_bytes())
 
 
 def runner_of(proto: ModelProto, model: Model, *, optimized: bool) -> Runner:
@@ -21,6 +24,7 @@ def runner_of(proto: ModelProto, model: Model, *, optimized: bool) -> Runner:
     if isinstance(model, Path) and any(tensor.external_data for tensor in proto.graph.initializer):
         import onnx
 
+        proto = onnx.ModelProto.FromString(proto.SerializeToString())
         onnx.load_external_data_for_model(proto, str(model.parent))
     return Runner(proto.SerializeToString(), optimized)
 
@@ -66,7 +70,8 @@ def set_outputs(graph: GraphProto, names: Iterable[str]) -> None:
     """Nodes and weights that these do not need are removed. The inputs stay."""
     del graph.output[:]
     needed = dict.fromkeys(names)
-    graph.output.extend(ValueInfoProto(name=name) for name in needed)
+    for name in needed:
+        graph.output.add(name=name)
     for index in reversed(range(len(graph.node))):
         if needed.keys().isdisjoint(filter(None, graph.node[index].output)):
             del graph.node[index]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import helper
+from onnx import ModelProto, helper
 
 from flow2onnx.verify.instruments import graphs
 from flow2onnx.verify.runners import Arrays, Quantized
@@ -24,7 +24,7 @@ class QuantizedRunner:
     """Whatever reads one of the tensors `fed` gets an input in its place."""
 
     def __init__(self, model: Model, fed: Collection[str] = ()) -> None:
-        proto = graphs.load(model)
+        proto = graphs.load(model, ModelProto)
         graph, constants = proto.graph, graphs.small_constants(proto.graph)
         self._grids: dict[str, _Grid] = {}
         self._sources: dict[str, set[str | None]] = {}
