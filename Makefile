@@ -12,10 +12,10 @@ demo: .venv/has-tensorflow
 	$(BIN)/flow2onnx build/demo --output build/demo.onnx --require-verified
 
 test: .venv/has-test .venv/node_modules/@tensorflow/tfjs
-	NODE_PATH=$(CURDIR)/.venv/node_modules $(BIN)/pytest -n 2 --opset 11,18,23
+	NODE_PATH=$(CURDIR)/.venv/node_modules $(BIN)/pytest -n 2 --dist worksteal --opset 11,18,23
 
 test-oldest: .venv/oldest/ready
-	.venv/oldest/bin/pytest tests/test_common_models.py
+	PYTHONPATH=src .venv/oldest/bin/pytest -p no:cacheprovider tests/test_common_models.py
 
 lint: .venv/has-test
 	$(BIN)/ruff check .
@@ -35,7 +35,7 @@ bench: .venv/has-bench
 
 .venv/oldest/ready: pyproject.toml | .venv/pyvenv.cfg
 	$(PYTHON) -m venv .venv/oldest
-	.venv/oldest/bin/python -m pip install --quiet --editable . pytest $(shell $(PYTHON) tools/lowest_versions.py)
+	.venv/oldest/bin/python -m pip install --quiet pytest $(shell $(PYTHON) tools/lowest_versions.py)
 	touch $@
 
 .venv/pyvenv.cfg:
