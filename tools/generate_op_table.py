@@ -74,7 +74,7 @@ def _table(heading, groups):
 
 def is_conversion(handler):
     """A plug-in is none of ours, and some handlers only explain why their op is refused."""
-    if handler.name.startswith(f"{PACKAGE}stablehlo."):  # these have their own page and tests
+    if "." in handler.op or handler.name.startswith(f"{PACKAGE}stablehlo."):  # these have their own page
         return False
     function = getattr(handler.function, "func", handler.function)
     return handler.name.startswith(PACKAGE) and function.__annotations__.get("return") is not NoReturn

@@ -71,7 +71,7 @@ def test_a_graph_is_cut_at_any_tensor():
         (None, ["best:2"], "the tensors of that node are best:0, best:1"),
         (["x:0"], None, "also depend on scale:0"),
         (["x:0", "x"], None, "named twice"),
-        (["x:0[1,a]"], None, "cannot read the shape"),
+        (["x:0[1,2a]"], None, "cannot read the shape"),
     ],
 )
 def test_a_wrong_name_gets_the_choices(inputs, outputs, message):

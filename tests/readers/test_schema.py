@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from google.protobuf import descriptor_pool
+from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.core.protobuf import tensor_bundle_pb2, trackable_object_graph_pb2
 from tensorflow.core.util import saved_tensor_slice_pb2
 
@@ -19,6 +20,11 @@ ROOTS = [
     tensor_bundle_pb2.BundleHeaderProto.DESCRIPTOR,
     trackable_object_graph_pb2.TrackableObjectGraph.DESCRIPTOR,
     saved_tensor_slice_pb2.SavedTensorSlices.DESCRIPTOR,
+    tf.train.SequenceExample.DESCRIPTOR,
+    *(
+        getattr(xla_data_pb2, f"{op}DimensionNumbers").DESCRIPTOR
+        for op in ("Convolution", "Dot", "Gather", "Scatter")
+    ),
 ]
 
 

@@ -11,7 +11,7 @@ from flow2onnx.ir import Graph, Model, Node, Value
 from flow2onnx.ir.edits import remove_dead_nodes, remove_if_unused, replace_uses
 
 ANY_OP = "*"  # the anchor of a rule that sees every node
-_MOST_REWRITES_IN_A_ROW = 10_000
+_MOST_REWRITES_IN_A_ROW = 2000
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
-from flow2onnx.errors import UnsupportedError
+from flow2onnx.errors import ModelError
 from graphs import assert_same, op_counts
 from oracle import noise, table
 from tflite_files import (
@@ -249,7 +249,7 @@ def test_dequantize_gives_plain_floats():
     ((found,),) = run(encoded, source, [{"x": (np.float32(q) - zero) * scale}])
     ((wanted,),) = interpreted(content, source, [{"x": q}])
     np.testing.assert_allclose(found / out_scale + out_zero, wanted, atol=4)
-    assert "float32 now" in source.notes[0]
+    assert "are float32" in source.notes[0]
 
 
 def test_dequantize_keeps_an_activation_that_only_the_grid_states():
@@ -297,7 +297,7 @@ def test_sparse_weights(block):
     check(content, [{"x": noise(2, 32)}])
 
 
-def test_blockwise_weights_are_refused():
+def test_blocks_without_a_size_are_damage():
     file = File()
     file.add(
         "FULLY_CONNECTED",
@@ -307,5 +307,5 @@ def test_blockwise_weights_are_refused():
     parameters = file.graph.tensors[1].quantization
     parameters.detailsType = schema.QuantizationDetails.BlockwiseQuantization
     parameters.details = schema.BlockwiseQuantizationT()
-    with pytest.raises(UnsupportedError, match="quantize it per channel"):
+    with pytest.raises(ModelError, match="impossible blocks"):
         converted(read(file.content()))

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from flow2onnx.targets import ONNXRUNTIME
-from flow2onnx.translate.translator import find_obstacles
+from flow2onnx.translate.translator import find_obstacles, translate
 from oracle import Fixed, Row, table
 
 EXTENSION = {"ai.onnx.contrib": 1}
@@ -52,7 +52,6 @@ ROWS = [
     hash_row("fast", fast, TEXTS, more=MORE),
     hash_row("salted", lambda x: strings.to_hash_bucket_strong(x, MANY, [133, 2**62]), TEXTS, more=MORE),
     hash_row("oldest", lambda x: strings.to_hash_bucket(x, MANY), TEXTS, more=MORE),
-    hash_row("nul", fast, ["a\0b", "", "\0", "plain", "\0\0" * 40 + "x", "end\0"], min_opset=20),
     Row(
         "integers_need_no_extension",
         lambda x, y: [of_numbers(x), of_numbers(y)],
@@ -115,6 +114,18 @@ ROWS = [
     hash_row("feature_columns", feature_columns, Fixed(WORDS, [None, 3]), Fixed(IDS, [None, 2])),
 ]
 test_rows = table(ROWS)
+WITH_NUL = hash_row("nul", fast, ["a\0b", "", "\0", "plain", "\0\0" * 40 + "x", "end\0"])
+
+
+@pytest.mark.min_opset(20)
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_strings_that_hold_nul(opset, is_dynamic):
+    WITH_NUL.check([opset], is_dynamic)
+
+
+def test_below_opset_20_a_note_tells_of_the_limit_on_nul():
+    notes = translate(WITH_NUL.source(False)[1], 18, ONNXRUNTIME, domains=EXTENSION).model.notes
+    assert any("first NUL" in note and "--opset 20" in note for note in notes)
 
 
 @pytest.mark.parametrize(("version", "way_out"), [(13, "--opset 18"), (18, "--extra-opset")])
