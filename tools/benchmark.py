@@ -47,18 +47,21 @@ def measure(model, folder, runs):
     from benchmark_results import examine
 
     arguments = commands(model, folder)
-    rounds = []
-    for _ in range(runs):
-        for file in (*folder.glob("*.onnx"), *folder.glob("openvino.*")):
-            file.unlink()  # replacing a file makes some file systems wait for the disk
-        rounds.append({name: run_python(*words) for name, words in arguments.items()})
-    files = {name: words[-1] for name, words in arguments.items() if all(costs[name] for costs in rounds)}
+    costs = {name: [] for name in arguments}
+    for turn in range(runs):
+        for name, words in arguments.items():
+            if name == BASELINE and turn:
+                continue  # it takes so long that one run will do
+            for file in folder.glob(f"{words[-1].stem}.*"):
+                file.unlink()  # replacing a file makes some file systems wait for the disk
+            costs[name].append(run_python(*words))
+    files = {name: words[-1] for name, words in arguments.items() if all(costs[name])}
     # In a process of its own: a child's peak memory starts at its parent's.
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         results = pool.submit(examine, files, model.with_suffix(".npz")).result()
     for name, figures in results.items():
-        figures["seconds"] = statistics.median(costs[name].seconds for costs in rounds)
-        figures["megabytes"] = statistics.median(costs[name].megabytes for costs in rounds)
+        figures["seconds"] = statistics.median(cost.seconds for cost in costs[name])
+        figures["megabytes"] = statistics.median(cost.megabytes for cost in costs[name])
     return {name: results.get(name) for name in arguments}
 
 
@@ -95,7 +98,7 @@ def ratios(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3, help="of each converter on each model")
+    parser.add_argument("--runs", type=int, default=3, help="of each converter but tf2onnx")
     parser.add_argument("--chart", type=Path, default=Path(__file__).parents[1] / "docs" / "benchmark.svg")
     options = parser.parse_args()
     compile_packages(OURS, BASELINE, "openvino")
