@@ -10,7 +10,7 @@ import mmap
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -21,6 +21,16 @@ from flow2onnx.errors import ModelError
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 ZIP_MAGIC = b"PK\x03\x04"
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+# Glob patterns for the files that hold a tokenizer, in a folder of Hugging Face or of KerasHub.
+TOKENIZER_FILES = (
+    *("*tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "assets/*tokenizer*/*"),
+)
+# The further files that those libraries read as they load a tokenizer.
+TOKENIZER_SETTINGS = (
+    *("config.json", "preprocessor.json", "tokenizer_config.json"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+)
 HEAD_SIZE = 4096  # how many bytes `read_head` gives
 _LFS_POINTER = b"version https://git-lfs"
 _WEB_PAGES = (b"<!doctype html", b"<html")
@@ -173,6 +183,12 @@ def _is_link_of_a_copy(main_file: Path, relative: Path, target: Path) -> bool:
     real_main = Path(os.path.realpath(main_file))
     is_same_layout = real_main.name == main_file.name and target == real_main.parent / relative
     return is_same_layout or target.parent == real_main.parent
+
+
+def files_matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    """Return the files of a folder that match these glob patterns, each once, in the patterns' order."""
+    found = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
+    return [path for path in dict.fromkeys(found) if path.is_file()]
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -19,6 +19,6 @@ extras = project["optional-dependencies"]
 if sys.argv[1:] == ["jax"]:
     pinned, left_open = extras["jax"], project["dependencies"]
 else:
-    others = [name for name in extras if name not in ("jax", "test", "bench")]
+    others = [name for name in extras if name not in ("jax", "hub", "test", "bench")]
     pinned, left_open = project["dependencies"] + [each for name in others for each in extras[name]], []
 print(*(requirement.replace(">=", "==") for requirement in pinned), *left_open, sep="\n")

@@ -34,6 +34,7 @@ class Command(NamedTuple):
     def main(self, words: Sequence[str] | None = None) -> NoReturn:
         """Run the command as the whole process, and exit. `words` default to the process's arguments."""
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would write over our own
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # starting its threads slows NumPy's import
         terminal.prepare_streams()
         _unwind_on_signals()

@@ -40,6 +40,8 @@ def summary_lines(report: Report, seconds: float, *, verbose: bool) -> Iterator[
         if report.precision:
             for label, texts in precision_rows(report.precision, result.size, verbose=verbose).items():
                 yield from labelled_rows(label, texts)
+    if report.tokenizer:
+        yield from labelled_rows("tokenizer", [str(report.tokenizer)])
     if report.test_data and (sets := report.test_data.sets):
         yield from labelled_rows("test data", [f"{sets} set{'s' * (sets > 1)} in {report.test_data.folder}"])
     yield from note_lines(report)

@@ -34,6 +34,7 @@ class Source:
     use_default: Sequence[str] = ()  # PlaceholderWithDefault nodes that keep their default
     dequantize: bool = False  # whether a quantized TensorFlow Lite model becomes plain float
     output_keys: bool = False  # whether a Keras model's outputs are called after the keys of its dict
+    image_converter: bool = False  # whether a KerasHub model's resizing and scaling go into the file
     plugins: Sequence[str] = ()  # modules or Python files to import first
     op_libraries: Sequence[str] = ()  # shared libraries that TensorFlow loads, for custom ops
     trust_code: bool = False  # whether code in a Keras file may run

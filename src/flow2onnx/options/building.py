@@ -48,6 +48,7 @@ def build_source(path: str | os.PathLike[str], format: str | None, request: Requ
         use_default=as_list(request.get("use_default")),
         dequantize=bool(request.get("dequantize")),
         output_keys=bool(request.get("output_keys")),
+        image_converter=bool(request.get("image_converter")),
         plugins=as_list(request.get("plugin")),
         trust_code=bool(request.get("trust_code")),
         op_libraries=_op_libraries(request),

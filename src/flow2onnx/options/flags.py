@@ -53,6 +53,7 @@ READING = (
     Flag("use_default", Kind.LIST, "NAMES", "PlaceholderWithDefault nodes that keep their default"),
     Flag("dequantize", Kind.ON, "", "make a quantized TFLite model plain float"),
     Flag("output_keys", Kind.ON, "", "name a Keras model's outputs by their dict keys, not their layers"),
+    Flag("image_converter", Kind.ON, "", "put a KerasHub preset's resizing and scaling into the file"),
     Flag("plugin", Kind.LIST, "MODULE", "a module or .py file with handlers or Keras layers"),
     Flag("trust_code", Kind.ON, "", "run code from a Keras file, such as that of a Lambda"),
     Flag("load_op_libraries", Kind.LIST, "FILES", "libraries of custom ops for TensorFlow to load"),

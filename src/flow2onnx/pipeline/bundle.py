@@ -19,6 +19,7 @@ from flow2onnx.pipeline.report import LayoutNotes, Report, WrittenSets, describe
 from flow2onnx.targets import Target
 from flow2onnx.writer import Draft, write_draft
 from flow2onnx.writer.atomic_files import Staging
+from flow2onnx.writer.tokenizer_folder import TokenizerFolder
 
 if TYPE_CHECKING:
     from flow2onnx.pipeline.hand_over import HandOver
@@ -101,6 +102,7 @@ class Bundle:
     progress: Progress = no_progress
     destination: Destination = field(init=False)  # only the stages from `write` on need one
     files: list[Path] = field(default_factory=list)  # as published: each part's model, and then their data
+    tokenizer: TokenizerFolder | None = None  # if the source has a tokenizer
 
     def failure_label(self) -> str:
         """Return the word that the files get in their names if a check has failed, or "" if none has.
@@ -127,4 +129,6 @@ class Bundle:
         if left_out:
             note = f"signatures left out: {', '.join(left_out)}; --signature-def all converts each one"
             whole = replace(whole, notes=[*whole.notes, note])
+        if self.tokenizer:
+            whole = replace(whole, tokenizer=self.tokenizer.path)
         return whole.published(self.files)

@@ -83,6 +83,10 @@ class Job(ExitStack, ABC):
     def metadata(self) -> dict[str, str]:
         """Return the entries that the run adds to the file's metadata: ours, and then the user's."""
 
+    def tokenizer_files(self) -> Mapping[str, bytes]:
+        """Return the content of each file of the source's tokenizer, by its relative path."""
+        return {}
+
     def signatures_left_out(self, converted: Sequence[str]) -> list[str]:
         """Return the source's signatures that are neither this job's nor among `converted`."""
         return []
@@ -192,7 +196,11 @@ class Conversion(Job):
             provenance.OPTIONS_KEY: provenance.encode_options(self.stated_options()),
             **provenance.budget_entries(self.options),
         }
-        return {key: text for key, text in ours.items() if text} | dict(self.options.metadata)
+        stated = {key: text for key, text in ours.items() if text}
+        return {**stated, **self.source.metadata, **self.options.metadata}
+
+    def tokenizer_files(self) -> Mapping[str, bytes]:
+        return self.source.tokenizer_files
 
     def signatures_left_out(self, converted: Sequence[str]) -> list[str]:
         original = self.source.original

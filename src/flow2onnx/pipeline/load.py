@@ -61,6 +61,7 @@ def reading_options(source: Source) -> dict[str, object]:
         "use_default": source.use_default,
         "dequantize": source.dequantize,
         "output_keys": source.output_keys,
+        "image_converter": source.image_converter,
     }
 
 

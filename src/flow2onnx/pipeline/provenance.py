@@ -40,7 +40,8 @@ _OF_NAMES = {  # those whose list items or dict values are all strings
 }
 _REAPPLIED: dict[str, type | tuple[type, ...]] = {
     **_OF_NAMES,
-    **dict.fromkeys(["dequantize", "output_keys", "decoded_inputs", "continue_on_error"], bool),
+    **dict.fromkeys(["dequantize", "output_keys", "image_converter"], bool),
+    **dict.fromkeys(["decoded_inputs", "continue_on_error"], bool),
     **dict.fromkeys(["constants", "shape_override", "extra_opset"], dict),
     "concrete_function": int,
     "precision": str,

@@ -85,6 +85,7 @@ class Report:
     fingerprint: str | None = None  # of the source, as the file records it
     options: Mapping[str, object] = field(default_factory=dict)  # those that changed the file, by keyword
     test_data: WrittenSets | None = None  # if `--test-data` was given
+    tokenizer: Path | None = None  # the folder that the source's tokenizer was written to
 
     def with_test_data(self, written: WrittenSets | None) -> Report:
         """Return the report with its test data, and with a note if that falls short."""

@@ -26,7 +26,8 @@ REPORT_START = b'{\n  "flow2onnx_report": '  # the first bytes of every report
 _RUNTIME_PACKAGES = """
     onnx onnxruntime onnxruntime-gpu onnxruntime-openvino onnxruntime-directml onnxruntime-extensions numpy
     tensorflow tensorflow-cpu tensorflow-macos tf-nightly tensorflow-text keras tf_keras ai-edge-litert jax
-    jaxlib openvino opencv-python opencv-python-headless tract tensorrt tensorrt-rtx-cu12-bindings
+    jaxlib openvino opencv-python opencv-python-headless tract tensorrt tensorrt-rtx-cu12-bindings keras-hub
+    flax
 """.split()
 
 
@@ -103,6 +104,7 @@ def _keys_of_one_file(report: Report, hashes: dict[str, str]) -> dict[str, Any]:
         "verification": verdict_as_data(report),
         "precision": asdict(report.precision) if report.precision else None,
         "test_data": asdict(report.test_data) if report.test_data else None,
+        "tokenizer": report.tokenizer,
     }
 
 

@@ -22,6 +22,7 @@ from flow2onnx.pipeline.stages import run_stages
 from flow2onnx.readers.formats import files_of_model
 from flow2onnx.source.graph import SourceModel
 from flow2onnx.writer.atomic_files import Staging, staging
+from flow2onnx.writer.tokenizer_folder import TokenizerFolder
 
 if TYPE_CHECKING:
     from flow2onnx.pipeline.hand_over import HandOver
@@ -138,6 +139,8 @@ def _run(
     with staging(output, protected, progress) as staging_area, ExitStack() as jobs:
         bundle = Bundle(parts, progress)
         bundle.destination = destination_in(staging_area)
+        if tokenizer_files := parts[0].job.tokenizer_files():
+            bundle.tokenizer = TokenizerFolder(staging_area, tokenizer_files)
         for part in parts:
             jobs.enter_context(part.job)
             part.hand_over = _hand_over(part.job, part.name, [*protected, output], jobs, progress)

@@ -158,6 +158,10 @@ def publish(bundle: Bundle) -> None:
     """Put all the drafts in place at once. If a check has failed, they get names of their own."""
     label = bundle.failure_label()
     bundle.files = bundle.destination.publish(label)
+    if label:  # an earlier file keeps the output's name, and so it keeps its tokenizer
+        bundle.tokenizer = None
+    if bundle.tokenizer:
+        bundle.tokenizer.publish()
     for part in bundle.parts:
         if part.hand_over:
             part.test_data = part.hand_over.finish(has_failed=bool(label))

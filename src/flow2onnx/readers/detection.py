@@ -11,7 +11,8 @@ from flow2onnx.errors import ModelError
 from flow2onnx.files import damaged, read_head
 from flow2onnx.options import Source
 from flow2onnx.readers.formats import FORMATS, Format, formats_with_flags
-from flow2onnx.readers.sniffing import is_named_as_checkpoint
+from flow2onnx.readers.sniffing import is_hub_address, is_named_as_checkpoint
+from flow2onnx.readers.weights_only import refuse_folder_of_weights, refuse_safetensors
 from flow2onnx.source.interface import listing
 
 # The first bytes of gzip, bzip2, xz, Zstandard and 7-Zip, or the word "ustar" in the header of a tar file.
@@ -31,6 +32,8 @@ def detect_format(path: Path) -> str:
     The content decides, since users rename files. The suffix counts only if no format recognizes the
     content, so that the reader of a damaged file can say what is wrong with it.
     """
+    if is_hub_address(path):
+        return "preset"
     if os.path.isdir(path):
         return _recognized(path, b"") or _refuse_folder(path)
     if is_named_as_checkpoint(path):
@@ -40,6 +43,7 @@ def detect_format(path: Path) -> str:
         raise damaged(path, "it is empty")
     if _ARCHIVE.match(head):
         raise _Archive(f"{path} is an archive, or is compressed: unpack it, and name the model inside")
+    refuse_safetensors(path, head)
     return _recognized(path, head) or _format_by_suffix(path)
 
 
@@ -50,11 +54,7 @@ def _recognized(path: Path, head: bytes) -> str | None:
 
 def _refuse_folder(folder: Path) -> NoReturn:
     """Refuse a folder that is no model, and list the models inside it that the user may have meant."""
-    if os.path.lexists(folder / "tf_model.h5"):
-        raise ModelError(
-            f"{folder} holds only the weights of a Hugging Face model: load it with transformers, and save"
-            " it with save_pretrained(FOLDER, saved_model=True)"
-        )
+    refuse_folder_of_weights(folder)
     suffixes = {suffix for format in FORMATS.values() for suffix in format.suffixes}
     files = [file for file in sorted(folder.glob("*")) if file.suffix in suffixes]
     saved_models = [file.parent for file in sorted(folder.glob("*/saved_model.pb"))]

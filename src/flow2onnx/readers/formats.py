@@ -17,7 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from flow2onnx.files import HDF5_MAGIC, SAVED_MODEL_FILES, ZIP_MAGIC
+from flow2onnx.files import HDF5_MAGIC, SAVED_MODEL_FILES, TOKENIZER_FILES, ZIP_MAGIC
 from flow2onnx.options import Source
 from flow2onnx.readers import sniffing
 
@@ -113,6 +113,7 @@ _CONCRETE_FUNCTION = ReaderOption("concrete_function", "--concrete_function")
 _DEQUANTIZE = ReaderOption("dequantize", "--dequantize")
 _TRUST_CODE = ReaderOption("trust_code", "--trust-code")
 _OUTPUT_KEYS = ReaderOption("output_keys", None)  # only Keras has a choice between dict keys and layer names
+_IMAGE_CONVERTER = ReaderOption("image_converter", "--image-converter")
 _PLUGINS = ReaderOption("plugins", None)  # they may also bring handlers, which serve every format
 
 # A model is in the first format that recognizes it.
@@ -155,11 +156,21 @@ _TABLE = (
         other_files=("metadata.json",),
     ),
     Format(
+        "preset",
+        "KerasHub preset",
+        "read_preset",
+        FlagHelp("DIR", "a folder of KerasHub or Hugging Face, or hf://OWNER/NAME"),
+        options=(_PLUGINS, _TRUST_CODE, _IMAGE_CONVERTER),
+        runs_tensorflow=True,
+        test=sniffing.is_preset,
+        other_files=("*.json", "*.h5", "*.safetensors", *TOKENIZER_FILES),
+    ),
+    Format(
         "keras",
         "Keras file",
         "read_keras_file",
         FlagHelp("FILE", "a .keras, .h5 or .hdf5 file"),
-        options=(_PLUGINS, _TRUST_CODE, _OUTPUT_KEYS),
+        options=(_PLUGINS, _TRUST_CODE, _OUTPUT_KEYS, _IMAGE_CONVERTER),
         runs_tensorflow=True,
         magic=re.escape(HDF5_MAGIC) + b"|" + re.escape(ZIP_MAGIC),
         test=sniffing.is_keras_folder,

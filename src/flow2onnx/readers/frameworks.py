@@ -49,7 +49,7 @@ def _muted_stderr() -> Iterator[None]:
 
 
 def import_framework(name: str) -> ModuleType:
-    """Import `tensorflow`, `keras`, `tf_keras` or `h5py` quietly, or say which package to install.
+    """Import a package such as `tensorflow`, `keras` or `keras_hub` quietly, or say what to install.
 
     Keras is given TensorFlow as its backend, unless the program has imported it already, since only then can
     TensorFlow trace its models.
@@ -69,8 +69,11 @@ def import_framework(name: str) -> ModuleType:
 def _package_of(name: str) -> str:
     """Return what pip must be asked for to install this module.
 
-    Each release of `tf_keras` requires its own TensorFlow, so any other would replace the user's.
+    Each release of `tf_keras` requires its own TensorFlow, so any other would replace the user's. KerasHub
+    does not import beside every Keras, so it comes with our extra, which has the right bounds.
     """
+    if name in ("keras_hub", "huggingface_hub"):
+        return '"flow2onnx[hub]"'
     if name == "tf_keras":
         major, minor, *_ = import_framework("tensorflow").__version__.split(".")
         return f'"tf_keras=={major}.{minor}.*"'

@@ -6,7 +6,7 @@ model.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from flow2onnx.errors import UsageError
@@ -47,12 +47,13 @@ def read_keras_model(
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     output_keys: bool = False,
+    call: Callable[..., Any] | None = None,
 ) -> SourceModel:
     """Trace and read a Keras model as it predicts, that is with `training=False`.
 
     Its inputs and outputs have the names of their layers, or of the specs in `input_signature`. `inputs` and
     `outputs` choose among those, or cut the graph at inner tensors. With `output_keys`, the keys of a dict
-    that the model returns name its outputs.
+    that the model returns name its outputs. `call` is traced in the model's place, with the same arguments.
     """
     tf = import_framework("tensorflow")
     if not hasattr(model, "get_build_config") and not hasattr(model, "layers"):
@@ -62,7 +63,8 @@ def read_keras_model(
     keras_interface.check_count_of_specs(model, flat_specs)
 
     def predict(*args: Any) -> Any:
-        return model(*keras_interface.arguments_of(model, args, specs, tf.nest), training=False)
+        arguments = keras_interface.arguments_of(model, args, specs, tf.nest)
+        return call(*arguments) if call else model(*arguments, training=False)
 
     concrete = trace(predict, specs)
     names = [spec.name for spec in flat_specs]

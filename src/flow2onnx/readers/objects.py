@@ -44,7 +44,10 @@ def read_object(model: Any, input_signature: Any, source: Source) -> SourceModel
         return with_chosen_interface(whole, source.inputs, source.outputs)
 
     from flow2onnx.readers.in_memory import read_function, read_keras_model
+    from flow2onnx.readers.keras.hub_models import is_hub_model, read_hub_model
 
+    if is_hub_model(model) or (is_keras and source.image_converter):
+        return read_hub_model(model, input_signature, source.inputs, source.outputs, source.image_converter)
     if is_keras:
         return read_keras_model(model, input_signature, source.inputs, source.outputs, source.output_keys)
     if getattr(model, "signatures", None) and input_signature is None:  # as `tf.saved_model.load` gives it

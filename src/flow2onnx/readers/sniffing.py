@@ -11,7 +11,7 @@ import os
 import re
 from pathlib import Path
 
-from flow2onnx.files import SAVED_MODEL_FILES, map_file
+from flow2onnx.files import SAVED_MODEL_FILES, map_file, read_head
 
 LEVELDB_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")  # the last bytes of a LevelDB table
 _FIRST_FIELD = b"\x0a"  # protobuf's tag for a message or a string in field 1
@@ -50,6 +50,28 @@ def pretrained_versions(folder: Path) -> list[Path]:
 def is_tfjs(path: Path, head: bytes) -> bool:
     """Tell whether this is a JSON object, or a folder that holds the model.json of TensorFlow.js."""
     return _is_text_that_starts_with("{", head) or os.path.lexists(path / "model.json")
+
+
+def is_hub_address(path: Path) -> bool:
+    """Tell whether the user wrote `hf://...`, of which `Path` keeps only one slash."""
+    return path.parts[:1] == ("hf:",)
+
+
+def is_preset(path: Path, head: bytes) -> bool:
+    """Tell whether this is a folder that KerasHub has saved, or one of Hugging Face with weights for it.
+
+    The preset of a backbone has the same files as an unpacked `.keras` archive. Only its metadata differs.
+    """
+    if not os.path.lexists(path / "config.json"):
+        return False
+    if os.path.lexists(path / "task.json") or any(path.glob("model*.safetensors")):
+        return True
+    metadata = path / "metadata.json"
+    return metadata.is_file() and bool(re.search('"keras_(hub|nlp)_version"', _text_at_start(metadata)))
+
+
+def _text_at_start(file: Path) -> str:
+    return text_of(read_head(file), "replace")
 
 
 def is_keras_folder(path: Path, head: bytes) -> bool:

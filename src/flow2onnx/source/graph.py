@@ -183,6 +183,8 @@ class SourceModel:
     output_shapes: Mapping[str, InputShape] = field(default_factory=dict)  # as the file or the user says
     output_dtypes: Mapping[str, DType] = field(default_factory=dict)  # what the user wants the file to give
     reading_options: Mapping[str, object] = field(default_factory=dict)  # what chose this part, by keyword
+    metadata: Mapping[str, str] = field(default_factory=dict)  # for the file to store, such as labels
+    tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)  # to write beside it, by relative path
 
     # What the reader knows of the graph.
     graph_version: int | None = None  # of the GraphDef that it was read from, which decides what ops exist

@@ -9,5 +9,7 @@ config can make Keras run any code, so it is checked first.
 
     containers             reads the config from the file, and checks the weights
     user_code              collects the custom layers and functions that the user's plug-ins define
+    hub_classes            adds KerasHub's classes to them, if the file names any
     config, connections    check the config, and let Keras load the model
+    hub_models             traces a model of KerasHub, and collects its tokenizer's files
 """

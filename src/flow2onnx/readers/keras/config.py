@@ -8,7 +8,8 @@ We call such a dict an *item*. Keras imports the module and calls the class, and
 Python bytecode. Keras's own safe mode covers only the `.keras` files of Keras 3, so we check every config
 before Keras sees it. With `--trust-code`, the file's own code may run.
 
-A *custom object* is a class or function that is not part of Keras. It must come from the user's plug-ins.
+A *custom object* is a class or function that is not part of Keras. It must come from KerasHub, or from
+the user's plug-ins.
 """
 
 import os
@@ -22,6 +23,7 @@ from flow2onnx.errors import Flow2OnnxError, ModelError, UnsupportedError
 from flow2onnx.files import damaged, path_inside
 from flow2onnx.readers.frameworks import import_framework, quiet, reason_of
 from flow2onnx.readers.keras.connections import unconnected_layer
+from flow2onnx.readers.keras.hub_classes import unregistered_classes, without_hub_helpers
 from flow2onnx.readers.keras.user_code import UserCode
 from flow2onnx.source.interface import listing
 
@@ -47,17 +49,25 @@ _MATH_MODULES = re.compile(
 )
 # We load a model without compiling it, so Keras does not build what is under these keys.
 _TRAINING_ONLY = ("compile_config", "training_config")
+# The settings that KerasHub's tokenizers take either as their content, or as the name of a file to read.
+_TEXT_OR_FILE = ("merges", "proto", "special_tokens", "language_tokens")
 
 
 def build_model(
     keras: ModuleType, config: object, path: Path, code: UserCode, load: Callable[[dict[str, object]], object]
-) -> object:
-    """Check `config`, and return the model that `load` builds when it is given the custom objects by name.
-
-    If Keras fails, the error names the layers that it does not know, as those are the likeliest cause.
-    """
+) -> Any:
+    """Check `config`, and return the model that `load` builds when it is given the custom objects by name."""
     objects = list(objects_in(config))
-    custom = code.objects(keras)
+    from_hub = unregistered_classes(objects)
+    with without_hub_helpers(keras):
+        custom = _checked_custom_objects(objects, from_hub | code.objects(keras), path, code)
+        return _load(keras, objects, custom, path, load)
+
+
+def _checked_custom_objects(
+    objects: list[dict[str, Any]], custom: dict[str, object], path: Path, code: UserCode
+) -> dict[str, object]:
+    """Refuse an item that would run code or that nothing defines. Return `custom` under the file's names."""
     # A file names a registered class as "Package>Name". A plug-in's class `Name` will do for that, even if
     # the plug-in does not register it.
     short_names = {name: name.rpartition(">")[2] for name in map(name_of, objects)}
@@ -69,6 +79,17 @@ def build_model(
     missing = [item for item in objects if is_from_other_package(item) and name_of(item) not in custom]
     if missing:
         raise custom_refusal(missing, path)
+    return custom
+
+
+def _load(
+    keras: ModuleType,
+    objects: list[dict[str, Any]],
+    custom: dict[str, object],
+    path: Path,
+    load: Callable[[dict[str, object]], object],
+) -> object:
+    """Call `load`. If Keras fails, the likeliest cause is a layer that it does not know, so name those."""
     try:
         with quiet():
             return load(custom)
@@ -94,6 +115,9 @@ def _check_settings(settings: Mapping[str, Any], path: Path) -> None:
     vocabulary = settings.get("vocabulary")
     if isinstance(vocabulary, str):
         path_inside(path, vocabulary if "://" in vocabulary else os.path.abspath(vocabulary))
+    for key in _TEXT_OR_FILE:
+        if isinstance(value := settings.get(key), str) and os.path.lexists(value):
+            path_inside(path, os.path.abspath(value))
     layers = settings.get("layers")
     if isinstance(layers, list):
         name = unconnected_layer(layers)

@@ -19,6 +19,7 @@ from flow2onnx.readers.keras.config import (
     runs_code,
 )
 from flow2onnx.readers.keras.containers import read_config
+from flow2onnx.readers.keras.hub_classes import is_hub_item
 from flow2onnx.readers.outline import Outline, Problem, SignatureOutline, TensorOutline
 
 
@@ -33,15 +34,7 @@ def outline(source: Source) -> Outline:
 def outline_of_config(version: str, config: dict[str, Any], path: Path, files: Sequence[Path]) -> Outline:
     """Describe a model's inputs, outputs and layers, and what in it needs `--trust-code` or a plug-in."""
     objects = list(objects_in(config))
-    problems = []
-    for item in objects:
-        name = str(item["config"].get("name", name_of(item)))
-        # A Lambda's bytecode is an item of its own, but only the layer is reported. Without TensorFlow we
-        # cannot check the function of an op layer, and take it for a tensor op.
-        if item["class_name"] != "__lambda__" and runs_code(item, {}, lambda _: True):
-            problems.append(Problem(item["class_name"], name, str(code_refusal(item, path))))
-        elif is_from_other_package(item) or (">" in name_of(item) and not item.get("module")):
-            problems.append(Problem(name_of(item), name, str(custom_refusal([item], path))))
+    problems = problems_in(config, path)
     layers = [layer for item in objects for layer in _layers_of(item)]
     ops = Counter(layer["class_name"] for layer in layers if layer["class_name"] != "InputLayer")
     notes = [f"Keras {version} wrote it"]
@@ -51,6 +44,26 @@ def outline_of_config(version: str, config: dict[str, Any], path: Path, files: S
     return Outline(
         files, {}, interface, ops, has_own_ops=True, needs_keras=True, problems=problems, notes=notes
     )
+
+
+def problems_in(config: dict[str, Any], path: Path) -> list[Problem]:
+    """Return what in a config needs `--trust-code` or a plug-in."""
+    problems = []
+    for item in objects_in(config):
+        name = str(item["config"].get("name", name_of(item)))
+        # A Lambda's bytecode is an item of its own, but only the layer is reported. Without TensorFlow we
+        # cannot check the function of an op layer, and take it for a tensor op.
+        if item["class_name"] != "__lambda__" and runs_code(item, {}, lambda _: True):
+            problems.append(Problem(item["class_name"], name, str(code_refusal(item, path))))
+        elif _needs_a_plugin(item):
+            problems.append(Problem(name_of(item), name, str(custom_refusal([item], path))))
+    return problems
+
+
+def _needs_a_plugin(item: dict[str, Any]) -> bool:
+    """Tell whether an item is a custom object. In older files, only a name like "Package>Name" shows it."""
+    is_custom = is_from_other_package(item) or (">" in name_of(item) and not item.get("module"))
+    return is_custom and not is_hub_item(item)
 
 
 def _layers_of(model: dict[str, Any]) -> list[dict[str, Any]]:

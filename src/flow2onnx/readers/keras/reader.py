@@ -13,8 +13,10 @@ from pathlib import Path
 from flow2onnx.files import HDF5_MAGIC, read_head
 from flow2onnx.readers.frameworks import keras_of_version
 from flow2onnx.readers.in_memory import read_keras_model
-from flow2onnx.readers.keras.config import build_model
+from flow2onnx.readers.keras.config import build_model, objects_in
 from flow2onnx.readers.keras.containers import check_weights, read_config
+from flow2onnx.readers.keras.hub_classes import is_hub_item
+from flow2onnx.readers.keras.hub_models import read_hub_model
 from flow2onnx.readers.keras.user_code import UserCode
 from flow2onnx.source.graph import SourceModel
 
@@ -26,10 +28,12 @@ def read_keras_file(
     plugins: Sequence[str] = (),
     trust_code: bool = False,
     output_keys: bool = False,
+    image_converter: bool = False,
 ) -> SourceModel:
     """Read a `.keras` file or folder, or an HDF5 file, with the Keras whose major version wrote it.
 
-    `plugins` may define custom layers, and `trust_code` lets code in the file itself run.
+    `plugins` may define custom layers, and `trust_code` lets code in the file itself run. A file that
+    names classes of KerasHub is read as `hub_models.py` says.
     """
     version, config = read_config(path)
     check_weights(path)
@@ -54,6 +58,9 @@ def read_keras_file(
 
     with code.names_for_lambdas(keras):
         built = build_model(keras, config, path, code, load)
-        model = read_keras_model(built, None, inputs, outputs, output_keys)
+        if image_converter or any(map(is_hub_item, objects_in(config))):
+            model = read_hub_model(built, None, inputs, outputs, image_converter)
+        else:
+            model = read_keras_model(built, None, inputs, outputs, output_keys)
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     return replace(model, original=replace(model.original, files=files))

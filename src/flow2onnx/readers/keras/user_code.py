@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flow2onnx.readers.frameworks import import_framework, quiet
+from flow2onnx.readers.keras.hub_classes import is_hub_object
 
 
 class UserCode(NamedTuple):
@@ -29,7 +30,10 @@ class UserCode(NamedTuple):
         registered = dict(keras.utils.get_custom_objects())
         # Keras registers a class as "package>Name". A file has just "Name" if the class was not registered
         # when the file was written, so both spellings must be found.
-        unqualified = {name.rpartition(">")[2]: item for name, item in registered.items()}
+        # That does not hold for KerasHub's, some of which have the same name as a layer of Keras.
+        unqualified = {
+            name.rpartition(">")[2]: item for name, item in registered.items() if not is_hub_object(item)
+        }
         defined = {
             name: item
             for module in self._modules()

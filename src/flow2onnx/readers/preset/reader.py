@@ -1,0 +1,60 @@
+"""Reading a preset: we check its files, KerasHub builds the model, and TensorFlow traces that to a graph."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from flow2onnx.readers.frameworks import import_framework
+from flow2onnx.readers.keras.config import build_model
+from flow2onnx.readers.keras.hub_models import read_hub_model
+from flow2onnx.readers.keras.tokenizer_files import read_tokenizer_files
+from flow2onnx.readers.keras.user_code import UserCode
+from flow2onnx.readers.preset.download import DESCRIPTIONS, WEIGHTS, local_folder
+from flow2onnx.readers.preset.folder import Preset
+from flow2onnx.readers.preset.loading import Loaded, load_image_converter, load_model
+from flow2onnx.source.graph import SourceModel
+
+LABELS_KEY = "labels"  # in the file's metadata
+
+
+def read_preset(
+    path: Path,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    plugins: Sequence[str] = (),
+    trust_code: bool = False,
+    image_converter: bool = False,
+) -> SourceModel:
+    """Read the preset in a folder, or at an address `hf://OWNER/NAME`.
+
+    `plugins` may define custom layers, and `trust_code` lets code in the configs run. With `image_converter`,
+    the model starts with the preset's resizing and scaling.
+    """
+    import_framework("keras_hub")  # first, so that nothing is downloaded in vain
+    keras = import_framework("keras")
+    preset = Preset.open(local_folder(path, DESCRIPTIONS + WEIGHTS))
+    preset.check_weights()
+    code = UserCode(plugins, trust_code)
+
+    def load(custom_objects: dict[str, object]) -> tuple[Loaded, Any]:
+        with keras.saving.custom_object_scope(custom_objects):
+            return load_model(preset), load_image_converter(preset)
+
+    # KerasHub hands no part of a foreign config to Keras, so only its own can name classes or hold code.
+    configs = [preset.config, preset.task_config, preset.optional_config("image_converter.json")]
+    with code.names_for_lambdas(keras):
+        loaded, converter = build_model(
+            keras, configs * preset.is_own, preset.folder / "config.json", code, load
+        )
+        model = read_hub_model(loaded.model, None, inputs, outputs, image_converter, converter)
+
+    labels = None if loaded.why_backbone or not hasattr(loaded.model, "num_classes") else preset.labels()
+    notes = [f"this is the backbone alone, without a head: {loaded.why_backbone}"] * bool(loaded.why_backbone)
+    return replace(
+        model,
+        original=replace(model.original, format="preset", files=preset.files()),
+        notes=[*notes, *model.notes],
+        metadata={LABELS_KEY: labels} if labels else {},
+        tokenizer_files=read_tokenizer_files(preset.folder),
+    )

@@ -1,0 +1,57 @@
+"""Finding the weights of a model that did not come from its files.
+
+KerasHub builds a model with random weights, and then assigns those that it finds. It does not say which it
+has left out, and such a model runs, and even verifies, with results that mean nothing. So we watch the
+assignments.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from flow2onnx.readers import keras_interface
+from flow2onnx.readers.frameworks import import_framework
+from flow2onnx.readers.tracing import trace
+
+
+@contextmanager
+def watching_assignments() -> Iterator[dict[int, Any]]:
+    """Yield a dict that collects each variable of Keras that the block assigns, by its `id`."""
+    variable_class = import_framework("keras").Variable
+    assign = variable_class.assign
+    assigned: dict[int, Any] = {}
+
+    def recording_assign(variable: Any, value: Any) -> Any:
+        assigned[id(variable)] = variable
+        return assign(variable, value)
+
+    with patch.object(variable_class, "assign", recording_assign):
+        yield assigned
+
+
+def unloaded_weights(model: Any, assigned: dict[int, Any], *, is_own_preset: bool) -> list[str]:
+    """Return the path of each weight that the model computes with, although it was never assigned.
+
+    KerasHub's own presets hold every weight. A foreign one holds only what was learned, and rightly lacks a
+    table that a layer computes itself, such as one of positions.
+    """
+    expected = model.weights if is_own_preset else _learned_weights(model)
+    unloaded = [weight for weight in expected if id(weight) not in assigned]
+    if not unloaded:
+        return []
+    used = _handles_in_use(model)
+    return [weight.path for weight in unloaded if id(weight.value.handle) in used]
+
+
+def _learned_weights(model: Any) -> list[Any]:
+    """Return the trainable weights of a model that was just built, and its batch statistics."""
+    return [weight for weight in model.weights if weight.trainable or weight.name.startswith("moving_")]
+
+
+def _handles_in_use(model: Any) -> set[int]:
+    """Trace the model, and return the `id` of the handle of each variable that it reads as it predicts."""
+    tf = import_framework("tensorflow")
+    specs = keras_interface.own_specs(model, tf.TensorSpec)
+    predict = lambda *args: model(*keras_interface.arguments_of(model, args, specs, tf.nest), training=False)
+    return set(map(id, trace(predict, specs).captured_inputs))

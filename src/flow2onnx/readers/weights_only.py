@@ -1,0 +1,64 @@
+"""Refusing what holds weights but no model. Each message shows the few lines that convert it all the same."""
+
+import os
+from pathlib import Path
+
+from flow2onnx.errors import ModelError
+
+_ORBAX_FILES = ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt")
+_FROM_SAFETENSORS = """\
+    weights = safetensors.numpy.load_file({path!r})
+    for variable in model.weights:  # a Keras model, built by its own code
+        variable.assign(weights[variable.path])  # or by the file's own names
+    flow2onnx.export(model, "model.onnx")"""
+_FROM_ORBAX = """\
+    state = orbax.checkpoint.StandardCheckpointer().restore({path!r}, nnx.state(model))
+    nnx.update(model, state)  # a Flax NNX module, built by its own code
+    flow2onnx.export(model, "model.onnx", input_signature=[example_input])"""
+
+
+def refuse_safetensors(file: Path, head: bytes) -> None:
+    """Refuse a file in the format safetensors, which starts with a length in eight bytes, and then JSON."""
+    if head[4:10] != b'\0\0\0\0{"':
+        return
+    if os.path.lexists(file.parent / "config.json"):
+        raise ModelError(
+            f"{file} holds weights only: name its folder, {file.parent}, which has the model's config too"
+        )
+    lines = _FROM_SAFETENSORS.format(path=str(file))
+    raise ModelError(f"{file} holds weights only. Load them into the model, and export that:\n{lines}")
+
+
+def refuse_folder_of_weights(folder: Path) -> None:
+    """Refuse an Orbax checkpoint, and a Hugging Face folder whose weights KerasHub does not read."""
+    if os.path.lexists(folder / "tf_model.h5"):
+        raise ModelError(
+            f"{folder} holds only the weights of a Hugging Face model: load it with transformers, and save"
+            " it with save_pretrained(FOLDER, saved_model=True)"
+        )
+    if os.path.lexists(folder / "config.json") and any(folder.glob("pytorch_model*.bin")):
+        raise ModelError(
+            f"{folder} holds its weights as a pickle, which could run code: load it with transformers, and"
+            " save it with save_pretrained(FOLDER, safe_serialization=True)"
+        )
+    if checkpoint := _orbax_checkpoint(folder):
+        lines = _FROM_ORBAX.format(path=os.path.abspath(checkpoint))
+        raise ModelError(
+            f"{folder} is an Orbax checkpoint, which holds weights only."
+            f" Load them into the model, and export that:\n{lines}"
+        )
+
+
+def _orbax_checkpoint(folder: Path) -> Path | None:
+    """Return the folder that Orbax restores a tree of arrays from, or None if there is none.
+
+    That is `folder` itself or, if a `CheckpointManager` wrote it, `STEP/ITEM` of the last step.
+    """
+    found = [
+        file.parent
+        for levels in ("", "*/", "*/*/")
+        for name in _ORBAX_FILES
+        for file in folder.glob(levels + name)
+    ]
+    # Longer paths come last: the item inside a step, and step 10 after step 9.
+    return max(found, key=lambda path: (len(str(path)), str(path)), default=None)
