@@ -60,7 +60,8 @@ class Runner:
 
     def run(self, feed: Arrays) -> Arrays:
         """Return the outputs in the types that the file declares."""
-        results = self._model(feed)
+        # OpenVINO refuses a scalar that is read-only, as the saved value of a state may be.
+        results = self._model({name: x if x.ndim else x.copy() for name, x in feed.items()})
         return self._declared.results([results[name] for name in self._declared.outputs])
 
 
