@@ -22,7 +22,7 @@ X = np.float32([[1, -2, 3]])
 
 ON_JAX = """
 import sys; sys.modules["tensorflow"] = None  # as if it were not installed
-import flow2onnx, keras, numpy as np, onnxruntime, pytest
+import flow2onnx, keras, numpy as np, onnxruntime
 
 def computed(feed):
     session = onnxruntime.InferenceSession("m.onnx")
@@ -49,9 +49,11 @@ flow2onnx.export(Pair(), "m.onnx", input_signature=signature, verify=False)
 assert [y.tolist() for y in computed({"x": np.int32([[1, 5]])}).values()] == [[[2, 6]], [[2, 10]]]
 
 stateful = keras.Sequential([keras.Input(batch_shape=(1, 2, 3)), keras.layers.GRU(2, stateful=True)])
-with pytest.raises(flow2onnx.UnsupportedError, match="changes its variables"):
-    flow2onnx.export(stateful, "m.onnx")
-stateful.predict(np.ones((1, 2, 3)), verbose=0)  # no tracer was left in it
+steps, state = flow2onnx.export(stateful, "m.onnx", verify=False).result.inputs[0].name, {}
+for x in np.float32(np.random.default_rng(0).normal(size=(3, 1, 2, 3))):
+    (_, y), (name, after) = computed({steps: x, **state}).items()
+    state = {name.removesuffix("_next"): after}
+    assert np.allclose(y, stateful(x), atol=1e-5)
 """
 
 

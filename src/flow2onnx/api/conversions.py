@@ -166,9 +166,10 @@ def from_tflite(
 
 
 def from_jax(function: Any, input_signature: Any, **keywords: Unpack[Keywords]) -> Converted:
-    """Trace and convert a JAX function. Return `(model_proto, external_tensor_storage)`.
+    """Trace and convert a JAX function or a Flax NNX module. Return `(model_proto, external_tensor_storage)`.
 
-    `input_signature` holds a `jax.ShapeDtypeStruct` or an array for each argument, or a pytree of them.
+    `input_signature` holds a `jax.ShapeDtypeStruct` or an array for each argument, or a pytree of them. The
+    variables that a call of the module writes become state, and the module itself is left unchanged.
     """
     from flow2onnx.readers.stablehlo.reader import read_jax_function
 

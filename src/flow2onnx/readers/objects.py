@@ -80,7 +80,7 @@ def _framework_of(model: Any, input_signature: Any) -> str:
         return backend
     if not callable(model) and not hasattr(model, "signatures"):
         raise UsageError(f"a {type(model).__name__} is no model: pass a Keras model, a function or a path")
-    for item in (model, *_leaves(input_signature)):
+    for item in (model, getattr(model, "__self__", None), *_leaves(input_signature)):
         packages = {kind.__module__.partition(".")[0] for kind in type(item).__mro__}
         if "tensorflow" in packages:
             return "tensorflow"

@@ -24,13 +24,18 @@ class JaxRunner:
     """An exported function, given as its file or as its bytes.
 
     JAX takes and returns nested containers, and we use flat names. `inputs` and `outputs` name the leaves of
-    the arguments and of the results, in JAX's order. A result whose name is None is left out.
+    the arguments and of the results, in JAX's order. A result whose name is None is left out. `variables`
+    has the saved values of those that the function takes after its inputs, and gives after its outputs.
     """
 
-    def __init__(self, model: Path | bytes, inputs: Sequence[str], outputs: Sequence[str | None]) -> None:
+    def __init__(
+        self, model: Path | bytes, inputs: Sequence[str], outputs: Sequence[str | None], variables: Arrays
+    ) -> None:
         self._jax = library()
         self._inputs = inputs
         self._outputs = outputs
+        self._saved = variables
+        self._variables = variables
         data = model.read_bytes() if isinstance(model, Path) else model
         exported = self._jax.export.deserialize(bytearray(data))
         if "cpu" not in exported.platforms:
@@ -42,6 +47,19 @@ class JaxRunner:
     def run(self, feed: Arrays) -> Arrays:
         """Nest the inputs as the function expects them, call it, and return its results by name."""
         tree = self._jax.tree
-        arguments, keywords = tree.unflatten(self._exported.in_tree, [feed[name] for name in self._inputs])
-        results = tree.leaves(self._exported.call(*arguments, **keywords))
-        return {name: np.asarray(result) for name, result in zip(self._outputs, results) if name}
+        leaves = [*(feed[name] for name in self._inputs), *self._variables.values()]
+        arguments, keywords = tree.unflatten(self._exported.in_tree, leaves)
+        results = [np.asarray(result) for result in tree.leaves(self._exported.call(*arguments, **keywords))]
+        self._variables = dict(zip(self._saved, results[len(self._outputs) :]))
+        return {name: result for name, result in zip(self._outputs, results) if name}
+
+    def run_sequence(self, feeds: Sequence[Arrays]) -> Arrays:
+        """Start from the saved variables, run each feed in turn, and return the outputs of the last."""
+        self._variables = self._saved
+        for feed in feeds[:-1]:
+            self.run(feed)
+        return self.run(feeds[-1])
+
+    def variables(self) -> Arrays:
+        """Return the values that the last call has left in the variables."""
+        return self._variables

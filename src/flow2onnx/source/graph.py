@@ -192,7 +192,7 @@ class SourceModel:
     composite_inputs: Sequence[CompositeInput] = ()
     quantization: Quantization | None = None
     has_non_tensorflow_ops: bool = False  # whether the reader may have made ops that TensorFlow cannot run
-    is_one_module: bool = False  # whether the graph is nothing but one call of a StableHLO module
+    is_one_module: bool = False  # whether the graph is one call of a StableHLO module, and its variables
     # Whether the original's own graph cannot compute this model, so that TensorFlow must run this graph in
     # its place. That is so after a cut inside a function, or where no restore op sets a variable.
     runs_only_as_read: bool = False

@@ -34,6 +34,9 @@ class SourceRuntime(NamedTuple):
     falls_back: bool = False
     # Whether the runner has a method `quantized_tensors(feed)`, with which ops can be compared one by one.
     shows_quantized_tensors: bool = False
+    # Whether the runner keeps the variables that the source graph writes. It then has `run_sequence` too, and
+    # a method `variables()` that gives their values after that, by the names of their nodes.
+    has_variables: bool = False
 
 
 @dataclass

@@ -1,18 +1,19 @@
 """Reading a Keras model in memory while Keras runs on JAX: its call is exported as any JAX function is."""
 
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flow2onnx.errors import UnsupportedError
 from flow2onnx.readers import keras_interface
 from flow2onnx.readers.stablehlo.original import JaxOriginal
-from flow2onnx.readers.stablehlo.reader import read_jax_function
+from flow2onnx.readers.stablehlo.reader import read_pure_call
+from flow2onnx.readers.stablehlo.variables import Write
 from flow2onnx.source.graph import SourceModel
 
 
 @dataclass(frozen=True)
 class _InputSpec:
-    """What `read_jax_function` needs to know of an input. A dim of None is dynamic."""
+    """What `read_pure_call` needs to know of an input. A dim of None is dynamic."""
 
     shape: Any
     dtype: Any
@@ -32,28 +33,29 @@ def read_keras_on_jax(model: Any, input_signature: Any, *, output_keys: bool) ->
     if not model.built:  # Variables cannot be made while JAX traces, so a symbolic call makes them now.
         symbolic = keras.tree.map_structure(lambda spec: keras.KerasTensor(spec.shape, spec.dtype), specs)
         model(*keras_interface.arguments_of(model, symbolic, specs, keras.tree))
-    names, writes_variables = None, False
+    names = None
+    variables: dict[Hashable, Any] = {}  # each that the model has written, by its id
 
-    def predict(*arrays: Any) -> list[Any]:
-        """Call the model without touching its variables. Note its outputs' names, and whether it writes any.
+    class Scope(keras.StatelessScope):  # type: ignore[misc]
+        """Catches every write. `stateless_call` would miss the state of a recurrent layer, which is not among
+        the model's variables."""
 
-        The scope catches every write. `stateless_call` would miss the state of a recurrent layer, which is
-        not among the model's variables.
-        """
-        nonlocal names, writes_variables
+        def add_update(self, update: tuple[Any, Any]) -> None:
+            variables[id(update[0])] = update[0]
+            super().add_update(update)
+
+    def predict(values: Mapping[Hashable, Any], arrays: Sequence[Any]) -> tuple[Any, dict[Hashable, Write]]:
+        """Call the model as a `PureCall`, without touching its variables, and note its outputs' names."""
+        nonlocal names
         arguments = keras_interface.arguments_of(model, arrays, specs, keras.tree)
-        with keras.StatelessScope() as scope:
+        with Scope([(variables[key], value) for key, value in values.items()]) as scope:
             results = model(*arguments, training=False)
-        writes_variables = bool(scope.state_mapping)
         names = keras_interface.output_names(model, results, output_keys=output_keys)
-        return [array for _, array in keras_interface.keyed_leaves(results)]
+        written = {key: (variables[key], new) for key, new in scope.state_mapping.items()}
+        writes = {key: Write(variable.path, variable.value, new) for key, (variable, new) in written.items()}
+        return [array for _, array in keras_interface.keyed_leaves(results)], writes
 
-    read = read_jax_function(predict, specs)
-    if writes_variables:  # An exported function of JAX remembers nothing, so each call would start anew.
-        raise UnsupportedError(
-            "the model changes its variables as it predicts: save it as model.keras, and convert that file"
-            " with the command `flow2onnx model.keras`, which turns them into state"
-        )
+    read = read_pure_call(predict, specs, [f"input_{place}" for place in range(len(specs))])
     names = names or list(read.outputs)
     assert isinstance(read.original, JaxOriginal)
     original = replace(read.original, format="keras", outputs=names)

@@ -15,6 +15,8 @@ XlaCallModule node, and `reader.py` wraps a file of `jax.export` in such a node 
     functions                      writes the program as source functions
     surroundings                   applies what the module tells about the graph around it
 
+`flax_modules`, `variables` and `forwarding` serve `reader.py`, for a model in memory that writes variables.
+
 jaxlib is imported only once a model turns out to hold a module.
 """
 

@@ -1,10 +1,10 @@
 """What `jax.export` serialized, as the original that verification runs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from flow2onnx.runtimes import jax
+from flow2onnx.runtimes import Array, jax
 from flow2onnx.source.original import Original, SourceRuntime, fingerprint_in_memory
 
 
@@ -16,9 +16,12 @@ class JaxOriginal(Original):
     exported: Path | bytes  # the file, or its content for a function that was exported in this process
     inputs: Sequence[str]
     outputs: Sequence[str | None]  # None for a result that the user has left out
+    # The saved value of each variable that the function takes last and gives last, by the name of its node.
+    variables: Mapping[str, Array] = field(default_factory=dict)
 
     def runtime(self) -> SourceRuntime:
-        return SourceRuntime("JAX", jax.JaxRunner, (self.exported, self.inputs, self.outputs), jax.library)
+        arguments = (self.exported, self.inputs, self.outputs, self.variables)
+        return SourceRuntime("JAX", jax.JaxRunner, arguments, jax.library, has_variables=bool(self.variables))
 
     def fingerprint(self) -> str:
         """A function in memory is hashed without its debug locations, which hold the path of the script."""
@@ -29,4 +32,6 @@ class JaxOriginal(Original):
         from flow2onnx.readers.stablehlo.bytecode import without_locations
 
         module = export.deserialize(bytearray(self.exported)).mlir_module_serialized
-        return fingerprint_in_memory([without_locations(module)])
+        return fingerprint_in_memory(
+            [without_locations(module), *(x.tobytes() for x in self.variables.values())]
+        )

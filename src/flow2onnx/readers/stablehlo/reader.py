@@ -15,11 +15,25 @@ from typing import Any
 
 import numpy as np
 
-from flow2onnx.errors import ModelError, UnsupportedError, UsageError
+from flow2onnx.errors import Flow2OnnxError, ModelError, UnsupportedError, UsageError
 from flow2onnx.files import map_file
 from flow2onnx.readers.frameworks import reason_of
+from flow2onnx.readers.stablehlo.flax_modules import (
+    FlaxCall,
+    advice_for,
+    is_flax_object,
+    modules_restored_on_error,
+)
 from flow2onnx.readers.stablehlo.module_calls import CALL_MODULE
 from flow2onnx.readers.stablehlo.original import JaxOriginal
+from flow2onnx.readers.stablehlo.variables import (
+    PureCall,
+    WrittenVariable,
+    call_with_arrays,
+    specs_of,
+    variable_nodes,
+    written_variables,
+)
 from flow2onnx.source.graph import Ref, SourceInput, SourceModel, SourceNode
 from flow2onnx.source.interface import narrowed
 from flow2onnx.source.reachability import placeholder
@@ -56,45 +70,71 @@ def with_chosen_interface(
 
 
 def read_jax_function(function: Any, input_signature: Any) -> SourceModel:
-    """Export a JAX function for this signature, and read the result.
+    """Export a JAX function or a module of Flax NNX for this signature, and read the result.
 
     Inputs are named after the function's parameters, unless a spec has a name of its own, as TensorFlow's
-    can.
+    can. A module that stands in the signature is passed to the function, and is no input.
     """
     import inspect
 
-    jax = _import_jax()
+    _import_jax()
     if not callable(function) or input_signature is None:
         raise UsageError(
-            "from_jax takes a function, and a list with a jax.ShapeDtypeStruct for each argument"
+            "from_jax takes a function or a Flax module, and a list with a jax.ShapeDtypeStruct for each"
+            " argument"
         )
     arguments = tuple(input_signature) if isinstance(input_signature, list | tuple) else (input_signature,)
-    leaves, tree = jax.tree.flatten_with_path(arguments)
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [p.name for p in inspect.signature(function).parameters.values() if p.kind in kinds]
     parameters += [f"input_{place}" for place in range(len(parameters), len(arguments))]
+    flax_call = FlaxCall(function, list(zip(parameters, arguments)))
+    with modules_restored_on_error():
+        if flax_call.objects:
+            specs = [None if is_flax_object(argument) else argument for argument in arguments]
+            return read_pure_call(flax_call, specs, parameters)
+        return read_pure_call(lambda _, given: (function(*given), {}), arguments, parameters, may_write=False)
+
+
+def read_pure_call(
+    call: PureCall, arguments: Sequence[Any], parameters: Sequence[str], *, may_write: bool = True
+) -> SourceModel:
+    """Export a model with the variables that it writes, and read the result.
+
+    `arguments` has a tree of specs for each of the model's `parameters`. Finding the variables takes a trace
+    of its own, which is saved without `may_write`.
+    """
+    jax = _import_jax()
+    leaves, tree = jax.tree.flatten_with_path(tuple(arguments))
     input_names = _distinct(
         getattr(leaf, "name", None) or _name_of(parameters[path[0].idx] + jax.tree_util.keystr(path[1:]))
         for path, leaf in leaves
     )
-    result_trees = []
+    result_trees: list[Any] = []
 
     def flat(*arrays: Any) -> Any:
-        """Call the function on flat arguments and flatten its results, but keep their tree for the names."""
-        results, result_tree = jax.tree.flatten(function(*jax.tree.unflatten(tree, arrays)))
+        """Call the model on flat arguments and flatten its results, but keep their tree for the names.
+
+        The values of the variables follow the arguments, and their new values follow the results.
+        """
+        given, values = jax.tree.unflatten(tree, arrays[: len(leaves)]), arrays[len(leaves) :]
+        nested, new_values = call_with_arrays(call, variables, values, given)
+        results, result_tree = jax.tree.flatten(nested)
         result_trees.append(result_tree)
-        return results
+        return [*results, *new_values]
 
     try:
-        specs = _specs(jax, [leaf for _, leaf in leaves], input_names)
-        exported = jax.export.export(jax.jit(flat), platforms=["cpu"])(*specs)
+        scope = _scope_of(jax, [leaf for _, leaf in leaves])
+        specs = _specs(jax, [leaf for _, leaf in leaves], input_names, scope)
+        variables = written_variables(call, jax.tree.unflatten(tree, specs), scope) if may_write else []
+        exported = jax.export.export(jax.jit(flat), platforms=["cpu"])(*specs, *specs_of(variables))
         serialized = bytes(exported.serialize())
+    except Flow2OnnxError:
+        raise
     except Exception as error:
-        raise ModelError(
-            f"JAX cannot export the function for this input_signature: {reason_of(error)}"
-        ) from error
+        reason = "; ".join(filter(None, [reason_of(error), advice_for(error)]))
+        raise ModelError(f"JAX cannot export the function for this input_signature: {reason}") from error
     output_names = _leaf_names(jax, result_trees[-1], "output")
-    return exported_model(exported, input_names, output_names, serialized)
+    return exported_model(exported, input_names, output_names, serialized, variables)
 
 
 def _import_jax() -> Any:
@@ -106,15 +146,17 @@ def _import_jax() -> Any:
     return jax
 
 
-def _specs(jax: Any, leaves: Sequence[Any], names: Sequence[str]) -> list[Any]:
+def _scope_of(jax: Any, leaves: Sequence[Any]) -> Any:
+    """Return the scope for our symbolic dims. They join the user's, since an export can have only one."""
+    scopes = [dim.scope for leaf in leaves for dim in leaf.shape if jax.export.is_symbolic_dim(dim)]
+    return scopes[0] if scopes else jax.export.SymbolicScope()
+
+
+def _specs(jax: Any, leaves: Sequence[Any], names: Sequence[str], scope: Any) -> list[Any]:
     """Return a `jax.ShapeDtypeStruct` for each leaf of the signature, with a symbol for each dim of None.
 
     A first dim of None is `batch`, which all inputs share. Any other None is a size of its own.
     """
-    # JAX demands that all symbols of one export belong to one scope, so ours join those of the user.
-    scopes = [dim.scope for leaf in leaves for dim in leaf.shape if jax.export.is_symbolic_dim(dim)]
-    scope = scopes[0] if scopes else jax.export.SymbolicScope()
-
     specs = []
     for leaf, name in zip(leaves, names):
         shape = list(leaf.shape)
@@ -174,13 +216,18 @@ def _static_dims(aval: Any) -> tuple[int | None, ...]:
 
 
 def exported_model(
-    exported: Any, input_names: list[str], output_names: list[str], serialized: Path | bytes
+    exported: Any,
+    input_names: list[str],
+    output_names: list[str],
+    serialized: Path | bytes,
+    variables: Sequence[WrittenVariable] = (),
 ) -> SourceModel:
     """Make the source graph of an exported function: one XlaCallModule node, which holds its module.
 
-    `serialized` is the same function as a file or as bytes, for verification to run in another process.
+    `serialized` is the same function as a file or as bytes, for verification to run in another process. The
+    function's last arguments are the values of `variables`, and its last results their new values.
     """
-    avals = zip([*input_names, *output_names], [*exported.in_avals, *exported.out_avals])
+    avals = [*zip(input_names, exported.in_avals), *zip(output_names, exported.out_avals)]
     key = next((name for name, aval in avals if not isinstance(aval.dtype, np.dtype)), None)
     if key:
         raise UnsupportedError(
@@ -201,9 +248,16 @@ def exported_model(
         "Tout": [aval.dtype for aval in exported.out_avals],
         "Sout": [_static_dims(aval) for aval in exported.out_avals],
     }
-    used_inputs = [inputs[place].ref for place in exported.module_kept_var_idx]
-    call = SourceNode("module", CALL_MODULE, used_inputs, attrs)
-    nodes = {node.name: node for node in [*map(placeholder, inputs), call]}
-    outputs = {name: Ref(call.name, place) for place, name in enumerate(output_names)}
-    original = JaxOriginal(exported=serialized, inputs=input_names, outputs=output_names)
-    return SourceModel(nodes, inputs, outputs, original, is_one_module=True)
+    results = [Ref("module", place) for place in range(len(exported.out_avals))]
+    results, new_values = results[: len(output_names)], results[len(output_names) :]
+    handles, reads, writes = variable_nodes(variables, new_values)
+    arguments = [*(given.ref for given in inputs), *(Ref(read.name) for read in reads)]
+    call = SourceNode("module", CALL_MODULE, [arguments[i] for i in exported.module_kept_var_idx], attrs)
+    nodes = [*map(placeholder, inputs), *handles, *reads, call, *writes]
+    if writes:  # A write runs only if an output waits for it.
+        types = {"T": attrs["Tout"][: len(results)]}
+        nodes.append(SourceNode("results", "IdentityN", results, types, [write.name for write in writes]))
+    outputs = {name: Ref(nodes[-1].name, place) for place, name in enumerate(output_names)}
+    saved = {handle.name: handle.attrs["value"] for handle in handles}
+    original = JaxOriginal(exported=serialized, inputs=input_names, outputs=output_names, variables=saved)
+    return SourceModel({node.name: node for node in nodes}, inputs, outputs, original, is_one_module=True)

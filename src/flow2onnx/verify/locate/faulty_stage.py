@@ -126,7 +126,7 @@ class StageSearch:
         if reference.written_variables:
             return Cause(
                 CauseKind.UNKNOWN,
-                "in a first call, every op that the outputs depend on agrees with TensorFlow, which leaves"
+                "in a first call, every op that the outputs depend on agrees with the source, which leaves"
                 " how the state is updated, and rounding errors that grow from call to call",
             )
         if unchecked_ops:

@@ -31,8 +31,7 @@ class SearchIntoModules(DivergenceSearch):
         """Trace `outputs` as the base class does, and then inside the module that it blames, if any."""
         model = self.reference.graph.model
         if model.is_one_module:  # There is nothing around the module, so TensorFlow is not needed.
-            call = model.nodes[next(iter(outputs.values())).node]
-            return self._trace_module(call, [self.tensor_feed[str(ref)] for ref in call.inputs], outputs)
+            return self._trace_only_module(model, outputs)
 
         finding = super().trace(outputs, prefix)
         blamed = model.nodes.get(finding.cause.node) if finding.cause else None
@@ -50,6 +49,14 @@ class SearchIntoModules(DivergenceSearch):
         results = {name: tensors[str(ref)] for name, ref in outputs.items() if str(ref) in tensors}
         return inner._replace(outputs=results)
 
+    def _trace_only_module(self, model: SourceModel, outputs: Mapping[str, Ref]) -> Finding:
+        """Trace the first call of a model that is one module. Its variables then have their saved values."""
+        call = next(node for node in model.nodes.values() if node.op == CALL_MODULE)
+        reads = (node for node in model.nodes.values() if node.op == "ReadVariableOp")
+        saved = {str(Ref(read.name)): model.nodes[read.inputs[0].node].attrs["value"] for read in reads}
+        arrays = self.tensor_feed | saved
+        return self._trace_module(call, [arrays[str(ref)] for ref in call.inputs], outputs)
+
     def _trace_module(self, call: SourceNode, arguments: list[Array], outputs: Mapping[str, Ref]) -> Finding:
         """Run the module of `call` on `arguments`, and find the op in it that makes `outputs` wrong."""
         model = _module_as_model(self.reference.graph.model, call, arguments, outputs)
@@ -62,8 +69,8 @@ class SearchIntoModules(DivergenceSearch):
             search = _SearchInModule(reference, self.opset, feed, self.onnx_child, jax_child)
             search.source_runner = jax_child.open(ModuleRunner, code_of(call), arguments)
             finding = search.trace(model.outputs)
-        if finding.cause or finding.tie_note:
-            return finding
+        if finding.cause or finding.tie_note or self.reference.written_variables:
+            return finding  # With state, the fault may lie in a later call, which the caller says.
         description = (
             f"every op of the module {call.name!r} agrees with JAX by itself, which leaves rounding, and"
             " how the reader joins those ops; if the difference is small, raise --rtol or --atol"

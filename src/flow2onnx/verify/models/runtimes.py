@@ -58,6 +58,8 @@ def _start_own(runtime: SourceRuntime, reference: Reference, source: SourceModel
     reference.name = runtime.name
     runner = child.open(runtime.runner, *runtime.arguments, limits=reference.limits)
     reference.run = partial(_run_with_state, runner, reference) if source.states else runner.run
+    if runtime.has_variables:
+        reference.run = partial(_run_with_variables, runner, reference)
     if runtime.shows_quantized_tensors:
         reference.quantized_tensors = partial(runner.call, "quantized_tensors")
     if source.quantization and source.quantization.is_dequantized:
@@ -69,6 +71,15 @@ def _run_with_state(runner: ChildRunner, reference: Reference, feed: Arrays) -> 
     feeds = [reference.source_feed(each) for each in successive_feeds(feed)]
     outputs: Arrays = runner.call("run_sequence", feeds)
     return outputs
+
+
+def _run_with_variables(runner: ChildRunner, reference: Reference, feed: Arrays) -> Arrays:
+    """Run a sample as a sequence of calls, and give the state after it too, under the file's names."""
+    outputs = _run_with_state(runner, reference, feed)
+    values: Arrays = runner.call("variables")
+    return outputs | {
+        state.next_name: values[state.variable.nodes[0].name] for state in reference.states if state.variable
+    }
 
 
 def _in_whole_steps(spec: InputSpec, quantization: Quantization) -> InputSpec:
