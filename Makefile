@@ -24,9 +24,10 @@ demo: .venv/has-tensorflow
 test: .venv/has-test .venv/node_modules/onnxruntime-web $(TESTED_RELEASES:%=.venv/releases/%/ready)
 	NODE_PATH=$(CURDIR)/.venv/node_modules $(BIN)/pytest -n 2 --dist worksteal --opset 11,18,23
 
-test-oldest: .venv/oldest/ready .venv/oldest-jax/ready .venv/beside-tensorflow/ready
+test-oldest: .venv/oldest/ready .venv/oldest-jax/ready .venv/oldest-hub/ready .venv/beside-tensorflow/ready
 	PYTHONPATH=src .venv/oldest/bin/pytest -p no:cacheprovider tests/test_common_models.py tests/common_tensorrt.py
 	PYTHONPATH=src .venv/oldest-jax/bin/pytest -p no:cacheprovider tests/test_common_jax.py
+	PYTHONPATH=src .venv/oldest-hub/bin/pytest -p no:cacheprovider tests/with_keras_hub.py
 	.venv/beside-tensorflow/bin/pytest -p no:cacheprovider tests/beside_tensorflow.py
 
 releases: $(RELEASES:%=.venv/releases/%/ready)
@@ -49,9 +50,9 @@ bench: .venv/has-bench
 	npm install --prefix .venv --no-save --no-package-lock --ignore-scripts --silent \
 		@tensorflow/tfjs@4 onnxruntime-web@1 protobufjs@7
 
-.venv/oldest/ready .venv/oldest-jax/ready: pyproject.toml tools/generate/lowest_versions.py | $(UV)
+.venv/oldest/ready .venv/oldest-jax/ready .venv/oldest-hub/ready: pyproject.toml tools/generate/lowest_versions.py | $(UV)
 	$(UV) venv --quiet --clear --python $(BIN)/python $(@D)
-	$(PYTHON) -m tools.generate.lowest_versions $(findstring jax,$@) > $(@D)/requirements.txt
+	$(PYTHON) -m tools.generate.lowest_versions $(findstring jax,$@)$(findstring hub,$@) > $(@D)/requirements.txt
 	$(UV) pip install --quiet --python $(@D) pytest --requirements $(@D)/requirements.txt
 	touch $@
 

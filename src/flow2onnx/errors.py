@@ -19,6 +19,13 @@ class ModelError(Flow2OnnxError):
     """The source model is missing, damaged, inconsistent or past a limit."""
 
 
+class WeightsOnlyError(ModelError):
+    """The source holds weights but no model. The further lines of the message are code that converts it."""
+
+    def __init__(self, what: str, code: str) -> None:
+        super().__init__(f"{printable(what)}. Load them into the model, and export that:\n{code}")
+
+
 class ShapeError(ModelError):
     """Shapes cannot fit together, as in a reshape to another number of elements."""
 

@@ -51,9 +51,9 @@ def test_verbose_says_why_a_fusion_was_declined():
     assert "almost': the constants around Erf are not Gelu's" in convert(model, "--verbose")
 
 
-def test_many_inputs_are_cut_short_unless_verbose():
+def test_many_inputs_are_folded_unless_verbose():
     model = save_graph(lambda *xs: tf.stack(xs), **{f"x{i}": [] for i in range(15)})
-    assert "and 3 more" in convert(model)
+    assert "xN:0: float32[] for N = 0 to 14" in convert(model)
     assert convert(model, "-v").count("float32[]") == 15
 
 
@@ -62,7 +62,8 @@ def test_the_report_holds_what_the_summary_shows():
     report = read_report()
     assert list(report) == [
         *("flow2onnx_report", "exit_code", "error", "obstacles", "seconds", "versions"),
-        *("source", "result", "options", "notes", "verification", "precision", "test_data", "signatures"),
+        *("source", "result", "options", "notes", "verification", "precision", "test_data"),
+        *("tokenizer", "signatures"),
     ]
     assert (report["flow2onnx_report"], report["exit_code"], report["error"]) == (1, 0, None)
     assert report["source"]["format"] == "saved_model"

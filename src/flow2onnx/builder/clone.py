@@ -24,6 +24,7 @@ class Clone:
             declined=dict(old.declined),
             states=dict(old.states),
             metadata=dict(old.metadata),
+            equal_dims=list(old.equal_dims),
         )
         self.builder = Builder(model, original.target, folds=original.folds)
         self.builder.folds_weights = original.folds_weights

@@ -13,7 +13,8 @@ from flow2onnx.cli import terminal
 from flow2onnx.cli.command import Command
 from flow2onnx.cli.convert import add_conversion_flags
 from flow2onnx.cli.flags import Parser, source_of
-from flow2onnx.cli.rows import labelled_rows, readable_size, shortened, tensor_text
+from flow2onnx.cli.rows import labelled_rows, readable_size, shortened
+from flow2onnx.cli.tensor_lists import ListedTensor, tensor_lines
 from flow2onnx.cli.terminal import Line
 from flow2onnx.options.building import build_options
 
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 INSPECTION_VERSION = 1  # of the JSON, whose keys are only ever added
 # How many are listed without --verbose.
 _MOST_OPS = 12
-_MOST_TENSORS = 12
 _MOST_CHARACTERS = 160  # of an entry of metadata
 _MOST_NODES = 3  # of those that share an obstacle
 _EXAMPLES = {
@@ -166,8 +166,7 @@ def _obstacles(data: dict[str, Any], verbose: bool) -> Iterator[Line]:
 
 
 def _tensors(tensors: Sequence[dict[str, Any]], verbose: bool) -> list[str]:
-    texts = [tensor_text(**tensor) for tensor in tensors]
-    return texts if verbose else shortened(texts, _MOST_TENSORS)
+    return tensor_lines([ListedTensor(**tensor) for tensor in tensors], verbose=verbose)
 
 
 def _show(found: Inspection, args: argparse.Namespace) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from flow2onnx.cli.precision import precision_rows
-from flow2onnx.cli.rows import labelled_rows, readable_size, shortened, tensor_text
+from flow2onnx.cli.rows import labelled_rows, readable_size
+from flow2onnx.cli.tensor_lists import ListedTensor, tensor_lines
 from flow2onnx.cli.terminal import Line
 from flow2onnx.pipeline.report_data import verdict_as_data
 
@@ -14,9 +15,7 @@ if TYPE_CHECKING:
     from flow2onnx.pipeline.report import Report, ReportedTensor
 
 _STYLES = {"verified": "bold green", "not verified": "bold yellow", "mismatch": "bold red"}
-# How many are listed without --verbose.
-_MOST_TENSORS = 12
-_MOST_OPS = 5
+_MOST_OPS = 5  # how many are listed without --verbose
 
 
 def summary_lines(report: Report, seconds: float, *, verbose: bool) -> Iterator[Line]:
@@ -68,8 +67,9 @@ def verdict_lines(report: Report, *, verbose: bool) -> Iterator[Line]:
 
 
 def _tensors(tensors: Sequence[ReportedTensor], verbose: bool) -> list[str]:
-    texts = [tensor_text(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors]
-    return texts if verbose else shortened(texts, _MOST_TENSORS)
+    return tensor_lines(
+        [ListedTensor(each.name, each.dtype, each.shape) for each in tensors], verbose=verbose
+    )
 
 
 def _releases(oldest: Mapping[str, Sequence[str]]) -> list[str]:

@@ -14,9 +14,10 @@ equal are equal at every size. Two that compare unequal may still be equal.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 TYPICAL_SIZE = 128  # what a cost estimate assumes of a size that it does not know
@@ -261,6 +262,46 @@ def broadcast(a: Dim, b: Dim) -> Dim | None:
         return b
     operands = sorted({*_operands(a, "broadcast"), *_operands(b, "broadcast")}, key=str)
     return _function("broadcast", operands, 0, math.inf, max(map(typical, operands)))
+
+
+def broadcast_operands(dim: Dim) -> tuple[Dim, ...]:
+    """Return the dims that were broadcast to give `dim`, or else `dim` alone."""
+    return _operands(dim, "broadcast")
+
+
+def symbols_in(dim: Dim) -> set[str]:
+    """Return the names of the symbols that a dim depends on, also inside functions such as a floor."""
+    names: set[str] = set()
+    for atom in {atom for atoms in _terms(dim) for atom in atoms}:
+        names.update([atom] if atom.kind == "symbol" else [], *map(symbols_in, atom.operands))
+    return names
+
+
+def substituted(dim: Dim, values: Mapping[str, Dim]) -> Dim:
+    """Replace each symbol that `values` names, and simplify: with n for m, `max(m,n) + m` is `2*n`."""
+    if not values.keys() & symbols_in(dim):
+        return dim
+    total: Dim = 0
+    for atoms, coefficient in _terms(dim).items():
+        total = total + product(_substituted_atom(atom, values) for atom in atoms) * coefficient
+    return total
+
+
+def _substituted_atom(atom: Atom, values: Mapping[str, Dim]) -> Dim:
+    """Return a symbol's new value, or a function of the new values of its operands."""
+    operands = [substituted(operand, values) for operand in atom.operands]
+    match atom.kind:
+        case "symbol":
+            return values.get(atom, atom.as_dim())
+        case "floor" if operands[1] != 0:
+            return operands[0] // operands[1]
+        case "max":
+            return maximum(*operands)
+        case "min":
+            return minimum(*operands)
+        case "broadcast":  # numbers that do not fit together have no result, so any will do
+            return functools.reduce(lambda a, b: broadcast(a, b) or a, operands)
+    return opaque(atom.kind, *operands)
 
 
 def divide_exactly(a: Dim, b: Dim) -> Dim | None:

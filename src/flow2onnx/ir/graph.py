@@ -12,7 +12,7 @@ before the file is written. A folded weight is a constant that constant folding 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias, final
 
@@ -370,6 +370,9 @@ class Model:
     states: dict[str, str] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)  # the file's `metadata_props`
     fixed_shapes_flag: str = ""  # an `--inputs` that would fix the source's shapes, as an example in messages
+    # Pairs of dims that an op of the source demands to be equal, where the ONNX ops for it would broadcast.
+    equal_dims: list[tuple[Dim, Dim]] = field(default_factory=list)
+    dim_labels: Mapping[str, Dim] = field(default_factory=dict)  # what the file shows in place of a symbol
     # The rest describes an imported file.
     is_imported: bool = False
     ir_version: int | None = None

@@ -5,15 +5,16 @@ ONNX needs unique names, and they are chosen here when a model is encoded.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Self
 
-from flow2onnx.ir.dims import Dim, is_anonymous, symbol
+from flow2onnx.ir.dims import Dim, Expr, is_anonymous, substituted, symbol
 from flow2onnx.ir.graph import Graph, Model, Node, RawAttribute, Value
 
 # The name of an optional output that a node of an imported file leaves out. It is written as "".
 OMITTED = "(omitted)"
 _LONGEST_DIM_NAME = 64
+_CRYPTIC = re.compile(r"<|broadcast\(")  # a hash in place of a long text, or a function that few would know
 _LABELLED_SYMBOL = re.compile(r"<([^<]*)>\d+")  # as `labelled_dim` spells it
 
 
@@ -96,16 +97,19 @@ def _names_in_carried_graphs(model: Model) -> list[str]:
     return names
 
 
-def dim_name(dim: Dim, tensor: str, axis: int) -> str:
+def dim_name(dim: Dim, tensor: str, axis: int, labels: Mapping[str, Dim] | None = None) -> str:
     """Return what the file and the summary call a dim of the input or output `tensor`.
 
-    A dim of an imported file gets its own label back. A short formula of the inputs' sizes, such as
-    `2*batch`, is its own name. Any other dim is named after its place, as in `boxes_dim0`.
+    `labels` are the model's `dim_labels`. A dim of an imported file gets its own label back. A short formula
+    of the inputs' sizes, such as `2*batch`, is its own name. Any other dim is named after its place, as in
+    `boxes_dim0`.
     """
+    if labels and isinstance(shown := substituted(dim, labels), Expr):
+        dim = shown
     text = str(dim)
     if labelled := _LABELLED_SYMBOL.fullmatch(text):
         return labelled[1]
-    is_readable = not is_anonymous(dim) and len(text) <= _LONGEST_DIM_NAME and "<" not in text
+    is_readable = not is_anonymous(dim) and len(text) <= _LONGEST_DIM_NAME and not _CRYPTIC.search(text)
     return text if is_readable else f"{tensor}_dim{axis}"
 
 

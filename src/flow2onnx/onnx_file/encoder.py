@@ -6,7 +6,7 @@ lowered: `targets.lower` must have rewritten it into the ops and forms that its 
 carried along in the `extra` of a model, graph, node or value is written back.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from flow2onnx.builder.constants import byte_size
 from flow2onnx.builder.schemas import schema_at, versions
 from flow2onnx.ir import Graph, Model, Node, Value
+from flow2onnx.ir.dims import Dim
 from flow2onnx.ir.dtypes import STRING, UNKNOWN, Array, DType, is_packed, onnx_code
 from flow2onnx.ir.graph import RawAttribute
 from flow2onnx.ir.names import OMITTED, UniqueNames, dim_name
@@ -130,14 +131,15 @@ def _graph(model: Model, graph: Graph, names: UniqueNames) -> bytes:
     """Return a GraphProto without its initializers. Only the main graph names its dynamic dims."""
     is_main = graph is model.graph
     declarations = model.output_declarations if is_main else {}
+    dim_labels = model.dim_labels if is_main else None
     parts = [_node_field(model, node, names) for node in graph.nodes]
     parts += [GraphProto.name(model.name if is_main else "body"), graph.extra]
     for value in graph.inputs:
-        parts.append(GraphProto.input(_value_info(names.values[value], value, with_dim_names=is_main)))
+        parts.append(GraphProto.input(_value_info(names.values[value], value, dim_labels=dim_labels)))
     for value in graph.outputs:
         name = names.values[value]
         declared = declarations.get(name, value)
-        parts.append(GraphProto.output(_value_info(name, declared, with_dim_names=is_main)))
+        parts.append(GraphProto.output(_value_info(name, declared, dim_labels=dim_labels)))
     for value, declared in _inner_declarations(graph, declarations):
         if graph.sink not in value.consumers:  # an output is declared already
             parts.append(GraphProto.value_info(_value_info(names.values[value], declared)))
@@ -234,11 +236,11 @@ def _attribute_content(attribute_type: int, value: Any) -> bytes:
     return _SCALAR_FIELDS[attribute_type](value)
 
 
-def _value_info(name: str, value: Value, *, with_dim_names: bool = False) -> bytes:
+def _value_info(name: str, value: Value, *, dim_labels: Mapping[str, Dim] | None = None) -> bytes:
     """Return a ValueInfoProto that declares the type of `value` under this name, as far as it is known."""
     type_proto = value.type_proto
     if not type_proto and value.dtype is not UNKNOWN:
-        type_proto = _tensor_type(value, name if with_dim_names else None)
+        type_proto = _tensor_type(value, name, dim_labels)
     encoded = ValueInfoProto.name(name)
     if type_proto:
         encoded += ValueInfoProto.type(type_proto)
@@ -247,15 +249,15 @@ def _value_info(name: str, value: Value, *, with_dim_names: bool = False) -> byt
     return encoded
 
 
-def _tensor_type(value: Value, tensor_name: str | None) -> bytes:
-    """Return the TypeProto of a tensor. Its dynamic dims get names only if `tensor_name` is given."""
+def _tensor_type(value: Value, name: str, dim_labels: Mapping[str, Dim] | None) -> bytes:
+    """Return the TypeProto of a tensor. Its dynamic dims get names unless `dim_labels` is None."""
     encoded = TypeProto.Tensor.elem_type(onnx_code(value.dtype))
     if value.known_shape is not None:
         dims = []
         for axis, dim in enumerate(value.known_shape):
             if isinstance(dim, int):
                 dims.append(TensorShapeProto.Dimension.dim_value(dim))
-            elif tensor_name and (label := dim_name(dim, tensor_name, axis)):
+            elif dim_labels is not None and (label := dim_name(dim, name, axis, dim_labels)):
                 dims.append(TensorShapeProto.Dimension.dim_param(label))
             else:
                 dims.append(b"")

@@ -11,7 +11,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flow2onnx.errors import Flow2OnnxError, InternalError, UsageError, printable
+from flow2onnx.errors import Flow2OnnxError, InternalError, UsageError, WeightsOnlyError, printable
 from flow2onnx.pipeline.report_data import REPORT_START, failure_as_data
 
 if TYPE_CHECKING:
@@ -46,8 +46,9 @@ def exit_code(report: Report, *, is_required: bool) -> Exit:
 def code_and_message(error: BaseException) -> tuple[int, str]:
     """Return the exit code and the message for an error. The message is safe to print."""
     code, message = _classify(error)
-    # Only a list of obstacles has several lines, so any other line break is text from the model.
-    return code, message if getattr(error, "obstacles", ()) else printable(message)
+    # Only these errors have several lines, so any other line break is text from the model.
+    has_lines = getattr(error, "obstacles", ()) or isinstance(error, WeightsOnlyError)
+    return code, message if has_lines else printable(message)
 
 
 def _classify(error: BaseException) -> tuple[int, str]:

@@ -133,21 +133,23 @@ def describe_interface(model: Model) -> tuple[list[ReportedTensor], list[Reporte
     """Return a model's inputs and its outputs, as the file declares them."""
     # Old exporters list every weight among the inputs. Nobody feeds those, so they are left out.
     weights = model.input_defaults if model.is_imported else {}
-    inputs = [_describe_tensor(value.name, value) for value in model.graph.inputs if value not in weights]
+    inputs = [
+        _describe_tensor(model, value.name, value) for value in model.graph.inputs if value not in weights
+    ]
     outputs = [
-        _describe_tensor(name, model.output_declarations.get(name, value))
+        _describe_tensor(model, name, model.output_declarations.get(name, value))
         for name, value in zip(model.output_names, model.graph.outputs)
     ]
     return inputs, outputs
 
 
-def _describe_tensor(name: str, value: Value) -> ReportedTensor:
+def _describe_tensor(model: Model, name: str, value: Value) -> ReportedTensor:
     """Give a value's element type and dims as the user reads them. A dim without a name is "?"."""
     dtype = {UNKNOWN: None, STRING: "string"}.get(value.dtype, value.dtype.name)
     if value.known_shape is None:
         return ReportedTensor(name, dtype, None)
     dims = [
-        dim if isinstance(dim, int) else dim_name(dim, name, axis) or "?"
+        dim if isinstance(dim, int) else dim_name(dim, name, axis, model.dim_labels) or "?"
         for axis, dim in enumerate(value.shape)
     ]
     return ReportedTensor(name, dtype, dims)

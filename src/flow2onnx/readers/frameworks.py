@@ -72,7 +72,7 @@ def _package_of(name: str) -> str:
     Each release of `tf_keras` requires its own TensorFlow, so any other would replace the user's. KerasHub
     does not import beside every Keras, so it comes with our extra, which has the right bounds.
     """
-    if name in ("keras_hub", "huggingface_hub"):
+    if name in ("keras_hub", "huggingface_hub", "safetensors"):
         return '"flow2onnx[hub]"'
     if name == "tf_keras":
         major, minor, *_ = import_framework("tensorflow").__version__.split(".")

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from flow2onnx.errors import ModelError
+from flow2onnx.errors import ModelError, WeightsOnlyError
 
 _ORBAX_FILES = ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt")
 _FROM_SAFETENSORS = """\
@@ -25,8 +25,7 @@ def refuse_safetensors(file: Path, head: bytes) -> None:
         raise ModelError(
             f"{file} holds weights only: name its folder, {file.parent}, which has the model's config too"
         )
-    lines = _FROM_SAFETENSORS.format(path=str(file))
-    raise ModelError(f"{file} holds weights only. Load them into the model, and export that:\n{lines}")
+    raise WeightsOnlyError(f"{file} holds weights only", _FROM_SAFETENSORS.format(path=str(file)))
 
 
 def refuse_folder_of_weights(folder: Path) -> None:
@@ -42,11 +41,8 @@ def refuse_folder_of_weights(folder: Path) -> None:
             " save it with save_pretrained(FOLDER, safe_serialization=True)"
         )
     if checkpoint := _orbax_checkpoint(folder):
-        lines = _FROM_ORBAX.format(path=os.path.abspath(checkpoint))
-        raise ModelError(
-            f"{folder} is an Orbax checkpoint, which holds weights only."
-            f" Load them into the model, and export that:\n{lines}"
-        )
+        code = _FROM_ORBAX.format(path=os.path.abspath(checkpoint))
+        raise WeightsOnlyError(f"{folder} is an Orbax checkpoint, which holds weights only", code)
 
 
 def _orbax_checkpoint(folder: Path) -> Path | None:

@@ -28,6 +28,7 @@ from flow2onnx.source.passes import prepare_for_translation
 from flow2onnx.source.reachability import producers, running_nodes
 from flow2onnx.source.resources import is_write
 from flow2onnx.translate.boundary_casts import cast_at_boundary
+from flow2onnx.translate.dim_labels import find_dim_labels
 from flow2onnx.translate.effects import LostWrites, write_error
 from flow2onnx.translate.frames import TranslatedFrame
 from flow2onnx.translate.handler_call import call_handler
@@ -104,6 +105,7 @@ def translate(
         b.note(state_note(states))
     if any(node.subgraphs for node in b.graph.nodes):  # a branch or a loop may have results that nothing uses
         drop_unused_outputs(b.graph)
+    b.model.dim_labels = find_dim_labels(b.model, prepared.inputs)
     if has_text_ops(b.model.graph):
         from flow2onnx.translate.text.expansion import expand_text_ops
 

@@ -8,6 +8,7 @@ KerasHub builds the model, which is then traced like any of its models (`readers
 
     download     fetches the folder that `hf://OWNER/NAME` stands for
     folder       reads the configs, and checks the files of weights
+    plain_json   lets KerasHub read configs in any of JSON's encodings
     loading      lets KerasHub build the task, or else the backbone
     unloaded     finds the weights that did not come from the files
 """

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from flow2onnx.errors import ModelError
 from flow2onnx.files import damaged, files_matching, path_inside, read_head, read_json
+from flow2onnx.readers.frameworks import import_framework
 from flow2onnx.readers.keras.containers import check_weights
 
 _INDEXES = ("model.weights.json", "model.safetensors.index.json")  # which list the shards of a large model
@@ -81,6 +82,19 @@ class Preset:
             read_head(self.file(file.relative_to(self.folder).as_posix()), "the file of weights")
         if self.is_own:
             check_weights(self.folder)
+        else:
+            for file in files:
+                _check_safetensors(file)
+
+    def embedder_steps(self) -> set[str]:
+        """Return the classes of the steps that sentence-transformers lists, or none for another model."""
+        if not os.path.lexists(self.folder / "modules.json"):
+            return set()
+        file = self.file("modules.json")
+        try:
+            return {step["type"].rpartition(".")[2] for step in json.loads(file.read_bytes())}
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise damaged(file, "it is no list of steps") from error
 
     def _shards(self) -> list[Path]:
         """Return the files that an index lists. Keras's index may give a list of files for one entry."""
@@ -93,3 +107,13 @@ class Preset:
                 for place in places.values():
                     shards |= set(map(str, place if isinstance(place, list) else [place]))
         return [self.file(name) for name in sorted(shards)]
+
+
+def _check_safetensors(file: Path) -> None:
+    """Refuse a file whose header is broken, or lists more bytes than the file has."""
+    safetensors = import_framework("safetensors")
+    try:
+        with safetensors.safe_open(file, "np"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise damaged(file, str(error)) from error

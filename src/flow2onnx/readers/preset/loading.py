@@ -1,12 +1,10 @@
 """Letting KerasHub build the model of a preset: its task if all its weights load, and else its backbone."""
 
-import json
 import os
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from flow2onnx.errors import ModelError, UnsupportedError
-from flow2onnx.files import map_file
 from flow2onnx.readers.frameworks import import_framework, reason_of
 from flow2onnx.readers.preset.folder import Preset
 from flow2onnx.readers.preset.unloaded import unloaded_weights, watching_assignments
@@ -77,19 +75,11 @@ def _task_name(preset: Preset) -> str | None:
     """Return the kind of KerasHub's task that does what a foreign preset's model does, if there is one."""
     if preset.is_own:
         return None
-    if steps := _embedder_steps(preset):
+    if steps := preset.embedder_steps():
         return "TextEmbedder" if steps <= _EMBEDDER_STEPS and _has_plain_pooling(preset) else None
     if "model_type" not in preset.config:  # timm's
         return "ImageClassifier" if preset.config.get("num_classes") else None
     return next((task for ending, task in _TASKS.items() if preset.architecture.endswith(ending)), None)
-
-
-def _embedder_steps(preset: Preset) -> set[str]:
-    """Return the classes of the steps that sentence-transformers lists, or none for another model."""
-    if not os.path.lexists(preset.folder / "modules.json"):
-        return set()
-    steps = json.loads(map_file(preset.file("modules.json"))[:])
-    return {step["type"].rpartition(".")[2] for step in steps}
 
 
 def _has_plain_pooling(preset: Preset) -> bool:
@@ -110,7 +100,7 @@ def _has_head(preset: Preset) -> bool:
     """Tell whether a foreign preset was saved with more than a backbone, as in `BertForQuestionAnswering`."""
     if preset.is_own:
         return False
-    return bool(_task_name(preset) or _embedder_steps(preset)) or "For" in preset.architecture
+    return bool(_task_name(preset) or preset.embedder_steps()) or "For" in preset.architecture
 
 
 def _load_backbone(preset: Preset) -> Any:

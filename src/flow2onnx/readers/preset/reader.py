@@ -13,6 +13,7 @@ from flow2onnx.readers.keras.user_code import UserCode
 from flow2onnx.readers.preset.download import DESCRIPTIONS, WEIGHTS, local_folder
 from flow2onnx.readers.preset.folder import Preset
 from flow2onnx.readers.preset.loading import Loaded, load_image_converter, load_model
+from flow2onnx.readers.preset.plain_json import json_in_utf8
 from flow2onnx.source.graph import SourceModel
 
 LABELS_KEY = "labels"  # in the file's metadata
@@ -38,7 +39,7 @@ def read_preset(
     code = UserCode(plugins, trust_code)
 
     def load(custom_objects: dict[str, object]) -> tuple[Loaded, Any]:
-        with keras.saving.custom_object_scope(custom_objects):
+        with keras.saving.custom_object_scope(custom_objects), json_in_utf8(preset):
             return load_model(preset), load_image_converter(preset)
 
     # KerasHub hands no part of a foreign config to Keras, so only its own can name classes or hold code.

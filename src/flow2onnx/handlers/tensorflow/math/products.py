@@ -4,6 +4,7 @@ from flow2onnx.builder import Builder
 from flow2onnx.formulas.einsum import einsum
 from flow2onnx.formulas.matrices import transposed
 from flow2onnx.ir import Value
+from flow2onnx.ir.dims import Dim
 from flow2onnx.ir.dtypes import FLOAT32, DType, is_float
 from flow2onnx.translate.registry import tf_op
 
@@ -53,4 +54,19 @@ def cross(b: Builder, x: Value, y: Value) -> Value:
 
 @tf_op("Einsum")
 def einsum_op(b: Builder, inputs: list[Value], *, equation: str) -> Value:
+    if b.graph is b.model.graph:  # an op inside a branch or a loop may never run
+        b.model.equal_dims += _dims_of_one_label(inputs, equation)
     return einsum(b, inputs, equation)
+
+
+def _dims_of_one_label(inputs: list[Value], equation: str) -> list[tuple[Dim, Dim]]:
+    """Return the pairs of dims that TensorFlow demands to be equal. It broadcasts only under an ellipsis."""
+    first_dims: dict[str, Dim] = {}
+    pairs = []
+    for value, term in zip(inputs, equation.replace(" ", "").partition("->")[0].split(",")):
+        shape = value.known_shape or ()
+        before, _, after = term.partition("...")
+        for label, dim in (*zip(before, shape), *zip(reversed(after), reversed(shape))):
+            if first_dims.setdefault(label, dim) != dim:
+                pairs.append((first_dims[label], dim))
+    return pairs
