@@ -133,7 +133,8 @@ def test_the_preset_of_a_task_is_verified_and_brings_its_tokenizer():
     tokenizer = keras_hub.tokenizers.Tokenizer.from_preset("out.tokenizer")
     assert list(tokenizer("a fox")) == [5, 6]
     assert Path("out.tokenizer/my notes.txt").exists() and not Path("out.tokenizer/vocab.txt").exists()
-    assert "BertTextClassifier" in run("bert_base_en", command=inspect.COMMAND).out
+    inspection = run("bert_base_en", command=inspect.COMMAND).out
+    assert "BertTextClassifier" in inspection and "logits: float32[batch, 3]" in inspection
 
 
 @pytest.mark.parametrize("kind", ["preset", "keras file", "in memory"])
@@ -259,7 +260,7 @@ def test_an_address_is_fetched_and_its_tokenizer_is_copied(monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert run("hf://owner/bert.v1@main", "--no-verify").code == 0
-    assert asked == [("owner/bert.v1", "main")]
+    assert set(asked) == {("owner/bert.v1", "main")}
     assert sorted(file.name for file in Path("bert.v1@main.tokenizer").iterdir()) == [
         "config.json",
         "vocab.txt",
@@ -281,7 +282,9 @@ def test_bad_folders_get_one_message_each():
     assert "git lfs pull" in refusal_with("model.safetensors", b"version https://git-lfs.github.com/spec/v1")
     assert "damaged or only partly downloaded" in refusal_with("model.safetensors", cut)
     assert "leads outside its folder" in refusal_with("model.safetensors.index.json", outside)
-    assert "no converter" in refusal_with("config.json", b'{"model_type": "whisper"}')
+    assert "no model for the architecture whisper" in refusal_with(
+        "config.json", b'{"model_type": "whisper"}'
+    )
     assert "is no preset" in refusal_with("config.json", b"{}")
     assert "modules.json is damaged" in refusal_with("modules.json", b"[1")
     assert "would overwrite a part of the model" in refusal("hf", "-o", "hf/model.safetensors")

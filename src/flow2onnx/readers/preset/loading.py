@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from flow2onnx.errors import ModelError, UnsupportedError
 from flow2onnx.readers.frameworks import import_framework, reason_of
 from flow2onnx.readers.preset.folder import Preset
+from flow2onnx.readers.preset.plain_json import PRESET_UTILS
 from flow2onnx.readers.preset.unloaded import unloaded_weights, watching_assignments
 from flow2onnx.source.interface import listing
 
@@ -28,6 +29,17 @@ class Loaded(NamedTuple):
 
     model: Any
     why_backbone: str = ""  # if the preset was saved with a head that the model lacks
+
+
+def refuse_unknown_architecture(preset: Preset) -> None:
+    """Refuse a foreign preset for which KerasHub has no model. That needs only its config."""
+    try:
+        import_framework(PRESET_UTILS).get_preset_loader(os.path.abspath(preset.folder))
+    except (ValueError, AttributeError) as error:
+        raise UnsupportedError(
+            f"KerasHub has no model for the architecture {preset.architecture}: load it with its own library,"
+            " and export it from there, as docs/hugging-face.md shows"
+        ) from error
 
 
 def load_model(preset: Preset) -> Loaded:
@@ -116,8 +128,8 @@ def _load_backbone(preset: Preset) -> Any:
         return backbone_class.from_preset(location)
     except Exception as error:  # KerasHub reports a bad file with whatever exception it runs into
         raise UnsupportedError(
-            f"KerasHub cannot load {preset.folder} ({reason_of(error)}): if the files are whole, load the"
-            " model with its own library, and export it from there, as docs/hugging-face.md shows"
+            f"KerasHub cannot load {preset.folder} ({reason_of(error)}): load the model with its own library,"
+            " and export it from there, as docs/hugging-face.md shows"
         ) from error
 
 

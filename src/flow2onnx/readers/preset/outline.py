@@ -1,4 +1,4 @@
-"""The outline of a preset, for `flow2onnx inspect`. It comes from the configs, without KerasHub."""
+"""The outline of a preset, for `flow2onnx inspect`. Its inputs and its ops show only once it is read."""
 
 from flow2onnx.options import Source
 from flow2onnx.readers.keras.outline import problems_in
@@ -8,9 +8,7 @@ from flow2onnx.readers.preset.folder import Preset
 
 
 def outline(source: Source) -> Outline:
-    """Describe a preset. Of one on Hugging Face, the weights are not fetched."""
+    """Name a preset's architecture, and what in its configs needs `--trust-code` or a plug-in."""
     preset = Preset.open(local_folder(source.path, DESCRIPTIONS))
     problems = problems_in(preset.task_config or preset.config, preset.folder) if preset.is_own else []
-    return Outline(
-        preset.files(), ops={preset.architecture: 1}, has_own_ops=True, needs_keras=True, problems=problems
-    )
+    return Outline(preset.files(), problems=problems, notes=[f"it was saved as {preset.architecture}"])

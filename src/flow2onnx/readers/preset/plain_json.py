@@ -14,11 +14,13 @@ from flow2onnx.readers.frameworks import import_framework
 from flow2onnx.readers.preset.folder import Preset
 from flow2onnx.readers.sniffing import text_of
 
+PRESET_UTILS = "keras_hub.src.utils.preset_utils"  # the module through which KerasHub opens every preset
+
 
 @contextmanager
 def json_in_utf8(preset: Preset) -> Iterator[None]:
     """While the block runs, KerasHub is given a copy in UTF-8 of each JSON file that it asks for."""
-    preset_utils = import_framework("keras_hub.src.utils.preset_utils")
+    preset_utils = import_framework(PRESET_UTILS)
     get_file = preset_utils.get_file
     with tempfile.TemporaryDirectory(prefix="flow2onnx-") as scratch:
 

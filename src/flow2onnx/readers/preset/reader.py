@@ -12,7 +12,12 @@ from flow2onnx.readers.keras.tokenizer_files import read_tokenizer_files
 from flow2onnx.readers.keras.user_code import UserCode
 from flow2onnx.readers.preset.download import DESCRIPTIONS, WEIGHTS, local_folder
 from flow2onnx.readers.preset.folder import Preset
-from flow2onnx.readers.preset.loading import Loaded, load_image_converter, load_model
+from flow2onnx.readers.preset.loading import (
+    Loaded,
+    load_image_converter,
+    load_model,
+    refuse_unknown_architecture,
+)
 from flow2onnx.readers.preset.plain_json import json_in_utf8
 from flow2onnx.source.graph import SourceModel
 
@@ -32,10 +37,8 @@ def read_preset(
     `plugins` may define custom layers, and `trust_code` lets code in the configs run. With `image_converter`,
     the model starts with the preset's resizing and scaling.
     """
-    import_framework("keras_hub")  # first, so that nothing is downloaded in vain
+    preset = _checked_preset(path)
     keras = import_framework("keras")
-    preset = Preset.open(local_folder(path, DESCRIPTIONS + WEIGHTS))
-    preset.check_weights()
     code = UserCode(plugins, trust_code)
 
     def load(custom_objects: dict[str, object]) -> tuple[Loaded, Any]:
@@ -59,3 +62,14 @@ def read_preset(
         metadata={LABELS_KEY: labels} if labels else {},
         tokenizer_files=read_tokenizer_files(preset.folder),
     )
+
+
+def _checked_preset(path: Path) -> Preset:
+    """Open a preset and check its files. Its weights are fetched only if KerasHub can use them."""
+    import_framework("keras_hub")
+    described = Preset.open(local_folder(path, DESCRIPTIONS))
+    with json_in_utf8(described):
+        refuse_unknown_architecture(described)
+    preset = Preset.open(local_folder(path, DESCRIPTIONS + WEIGHTS))
+    preset.check_weights()
+    return preset
