@@ -110,10 +110,10 @@ def bitcast(b: Builder, x: Value, dtype: DType) -> Value:
     A cast to a narrower type adds a last axis: float32 [n] becomes uint8 [n, 4]. A cast to a wider type
     takes that axis away again.
     """
-    if not all(is_float(each) or each.kind in "iu" for each in (x.dtype, dtype)):
-        raise UnsupportedError(f"it is supported between real numbers only, not from {x.dtype} to {dtype}")
     if x.dtype == dtype:
         return x
+    if not all(is_float(each) or each.kind in "iu" for each in (x.dtype, dtype)):
+        raise UnsupportedError(f"it is supported between real numbers only, not from {x.dtype} to {dtype}")
     bits = to_bits(b, x)
     if dtype.itemsize < x.dtype.itemsize:
         bits = digits(b, bits, 8 * dtype.itemsize)

@@ -43,6 +43,25 @@ def first_columns(b: Builder, x: Value, count: Value) -> Value:
     return b.slice(x, [0], [count], [-1])
 
 
+def smaller_side(b: Builder, x: Value) -> Value:
+    """Return the number of rows or of columns, whichever is smaller."""
+    return b.op("Min", *b.dims(x, [-2, -1]))
+
+
+def column_sums(b: Builder, x: Value) -> Value:
+    """Return the sum of each column, in the shape [..., 1, columns]."""
+    return b.reduce("Sum", x, [-2], keepdims=True)
+
+
+def without_scale(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """Divide `x` by the sum of its magnitudes along `axes`, unless that is 0. Return both.
+
+    The squares of the result neither overflow nor all vanish, as those of 1e200 or 1e-200 would.
+    """
+    scale = b.reduce("Sum", b.op("Abs", x), axes, keepdims=True)
+    return x / b.where(equal(b, scale, 0), 1, scale), scale
+
+
 def identity(b: Builder, size: Value, dtype: DType) -> Value:
     """Return the identity matrix [size, size]."""
     numbers = b.range(size)

@@ -16,6 +16,7 @@ from flow2onnx.formulas.matrices import (
     repeat,
     row,
     row_numbers,
+    smaller_side,
     transposed,
 )
 from flow2onnx.ir import Value
@@ -28,7 +29,7 @@ def lu_decomposition(b: Builder, x: Value) -> tuple[Value, Value, Value]:
 
     The factors L and U share one matrix: U is on and above the diagonal, and L below it, without its diagonal
     of ones. Then `x[order]` is L @ U. The sign is -1 after an odd number of row swaps, and otherwise 1.
-    `x` may have more columns than rows, which carries the right side of a linear system along.
+    `x` need not be square. More columns than rows carry the right side of a linear system along.
 
     For example, [[1, 2], [2, 6]] gives the factors [[2, 6], [0.5, -1]], the order [1, 0] and the sign -1.
     """
@@ -48,10 +49,9 @@ def lu_decomposition(b: Builder, x: Value) -> tuple[Value, Value, Value]:
         return [x, order, b.where(pivot_row > k, -sign, sign)]
 
     one = b.const(1, x.dtype)
-    size = b.dim(x, -2)
     first_order = for_each_matrix(b, rows, x)
     first_sign = for_each_matrix(b, one, x)
-    factors, order, sign = repeat(b, size, eliminate_column, x, first_order, first_sign)
+    factors, order, sign = repeat(b, smaller_side(b, x), eliminate_column, x, first_order, first_sign)
     return factors, b.squeeze(order, [-1]), b.squeeze(sign, [-2, -1])
 
 

@@ -10,7 +10,7 @@ from op_lists import converted_ops
 
 # Other names of handlers that have tests: for float64, for other kinds of placement, and in CHLO.
 ALIASES = {
-    *(f"custom_call.lapack_d{name}_ffi" for name in ("getrf", "potrf", "trsm")),
+    *(f"custom_call.lapack_d{name}_ffi" for name in "geqrf getrf gtsv orgqr potrf syevd trsm".split()),
     *(f"custom_call.{name}" for name in ("LayoutConstraint", "MoveToDevice", "MoveToHost", "Sharding")),
     "custom_call.annotate_device_placement",
     "custom_call.xla.sdy.FuncResultSharding",

@@ -74,6 +74,14 @@ ON_FLOATS = {"add": lax.add, "atan2": lax.atan2, "compare": lax.lt, "divide": la
 ON_INTEGERS = {"and": lax.bitwise_and, "remainder": lax.rem, "shift_left": lax.shift_left}
 CIRCULAR = "acos acosh asin asinh atanh cosh erf sinh tan".split()
 JAX_ROWS = [
+    JaxRow(
+        "bit_casts_to_the_same_type",
+        lambda x: [
+            lax.bitcast_convert_type(x > 0, bool),
+            lax.bitcast_convert_type(lax.complex(x, -x), np.complex64).imag,
+        ],
+        np.float32([-1, 2]),
+    ),
     *(broadcasting(name, function, X[:2], Y[0]) for name, function in ON_FLOATS.items()),
     *(
         broadcasting(name, function, WHOLE.reshape(2, 5), COUNTS[:5])

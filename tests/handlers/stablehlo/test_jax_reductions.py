@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -24,7 +25,43 @@ def maximum_and_its_place(x):
     return lax.reduce_window((x, places), (-np.inf, -1), pick, (2, 3), (1, 2), "SAME")
 
 
+def pool_gradient(window, strides, padding):
+    def gradient(x):
+        y, backward = jax.vjp(lambda x: lax.reduce_window(x, -np.inf, lax.max, window, strides, padding), x)
+        return backward(jnp.arange(y.size, dtype=y.dtype).reshape(y.shape) + 1)
+
+    return gradient
+
+
+# Ties, a NaN, and a window of only -infinity.
+TO_SELECT = np.float32([[[1, 1, 0, np.nan, 2], [1, 3, 3, 0, 2], [-np.inf, -np.inf, 5, 5, 4]]] * 2)
+
 JAX_ROWS = [
+    JaxRow(
+        "pool_gradient", pool_gradient((1, 2, 3), (1, 1, 2), "VALID"), TO_SELECT, shapes="n, h + 1, w + 2"
+    ),
+    JaxRow("padded_pool_gradient", pool_gradient((1, 1, 2), (1, 2, 2), "SAME"), TO_SELECT),
+    TextRow(
+        "select_and_scatter_never_selects_the_padding",
+        main(
+            ["6xf32", "5xf32", "f32"],
+            """%r0 = "stablehlo.select_and_scatter"(%a, %b, %c) ({
+                ^bb0(%x: tensor<f32>, %y: tensor<f32>):
+                %stays = stablehlo.compare LE, %x, %y : (tensor<f32>, tensor<f32>) -> tensor<i1>
+                stablehlo.return %stays : tensor<i1>
+            }, {
+                ^bb0(%x: tensor<f32>, %y: tensor<f32>):
+                %sum = stablehlo.add %x, %y : tensor<f32>
+                stablehlo.return %sum : tensor<f32>
+            }) {window_dimensions = array<i64: 3>, window_strides = array<i64: 2>,
+                padding = dense<[[4, 2]]> : tensor<1x2xi64>}
+                : (tensor<6xf32>, tensor<5xf32>, tensor<f32>) -> tensor<6xf32>""",
+            ["6xf32"],
+        ),
+        np.float32([3, 1, 1, np.nan, 2, 4]),
+        noise(5),
+        np.float32(1),
+    ),
     JaxRow("plain", lambda x: (x.sum(0), x.max(1), x.min((0, 1)), x.prod(0)), ODD, shapes="n, m", Loop=0),
     JaxRow("integers", lambda x: (x.sum(0), x.max(1), x.prod(0)), (X * 4).astype(np.int32), shapes="n, m"),
     JaxRow("booleans", lambda x: ((x > 1).any(0), (x > -1).all(1), (x[:0] > 0).all(0)), X),

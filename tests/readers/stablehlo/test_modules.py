@@ -171,9 +171,9 @@ def test_a_module_is_refused_with_its_reason(case):
 
 
 def test_ops_are_refused_by_name_and_only_if_an_output_needs_them():
-    pool = lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2), (1, 1), "VALID").sum()
-    source = read_jax_function(lambda x: (x + 1, jax.grad(pool)(x), jnp.linalg.eigh(x @ x.T)[0]), [X])
-    with pytest.raises(UnsupportedError, match=r"(?s)lapack_ssyevd_ffi.*select_and_scatter.*gradient"):
+    drawn = lambda x: lax.rng_uniform(x.min(), x.max(), (2,))
+    source = read_jax_function(lambda x: (x + 1, drawn(x), jnp.linalg.eigvals(x @ x.T).real), [X])
+    with pytest.raises(UnsupportedError, match=r"(?s)lapack_sgeev_ffi.*stablehlo.rng.*other numbers"):
         converted(source)
     assert_same(computed(replace(source, outputs={"y": source.outputs["output_0"]}), X), [X + 1])
 

@@ -55,7 +55,7 @@ refuse(
     "an ONNX model is fed by its caller alone; make that value an argument of the function",
 )
 refuse(
-    _in_stablehlo("batch_norm_grad select_and_scatter"),
+    "stablehlo.batch_norm_grad",
     "it computes a gradient; export the function that predicts, not the one that trains",
 )
 refuse(

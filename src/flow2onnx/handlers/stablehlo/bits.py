@@ -9,6 +9,7 @@ import functools
 import numpy as np
 
 from flow2onnx.builder import Builder
+from flow2onnx.errors import UnsupportedError
 from flow2onnx.formulas.bits import (
     bitcast,
     bitwise,
@@ -19,6 +20,7 @@ from flow2onnx.formulas.bits import (
     signed_type,
     unsigned_type,
 )
+from flow2onnx.formulas.complex_values import Complex
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import BOOL, INT32, DType
 from flow2onnx.translate.registry import tf_op
@@ -97,3 +99,11 @@ def count_leading_zeros(b: Builder, x: Value) -> Value:
 @tf_op("stablehlo.bitcast_convert")
 def bitcast_convert(b: Builder, x: Value, *, T: DType) -> Value:
     return bitcast(b, x, T)
+
+
+@tf_op("stablehlo.bitcast_convert", on=Complex)
+def bitcast_complex(b: Builder, z: Complex, *, T: DType) -> Complex:
+    """Return a complex tensor as it is. StableHLO can read its bits only as another complex type."""
+    if T.itemsize != 2 * z.real.dtype.itemsize:
+        raise UnsupportedError("it is not supported between complex types of different widths")
+    return z

@@ -1,15 +1,22 @@
-"""Cholesky and LU decompositions and triangular systems, as StableHLO ops and as calls of LAPACK.
+"""Cholesky and LU decompositions, and triangular and tridiagonal systems: StableHLO's ops and LAPACK's.
 
-When JAX exports for the CPU, it calls LAPACK's routines trsm, potrf and getrf, with the prefix "s" for
-float32 and "d" for float64. Their options are letters, which arrive as character codes. `formulas.solvers`
-has the algorithms, and the handlers here adapt their arguments and results.
+When JAX exports for the CPU, it calls LAPACK's routines, such as trsm, with the prefix "s" for float32 and
+"d" for float64. Their options are letters, which arrive as character codes. `formulas/` has the algorithms,
+and the handlers here adapt their arguments and results.
 """
 
 from flow2onnx.builder import Builder
-from flow2onnx.errors import UnsupportedError
 from flow2onnx.formulas import solvers
 from flow2onnx.formulas.elementwise import any_of, equal
-from flow2onnx.formulas.matrices import column_numbers, diagonal, row_numbers, transposed
+from flow2onnx.formulas.matrices import (
+    column_numbers,
+    diagonal,
+    first_columns,
+    row_numbers,
+    smaller_side,
+    transposed,
+)
+from flow2onnx.formulas.tridiagonal import tridiagonal_solve
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import INT32
 from flow2onnx.translate.registry import tf_op
@@ -82,21 +89,32 @@ def lapack_cholesky(b: Builder, x: Value, *, uplo: int) -> list[Value]:
 @tf_op("custom_call.lapack_sgetrf_ffi", "custom_call.lapack_dgetrf_ffi")
 def lapack_lu(b: Builder, x: Value) -> list[Value]:
     """Translate LAPACK's getrf. Return the LU factors, the row swaps, and a status that is 1 if singular."""
-    if x.shape[-1] != x.shape[-2]:
-        raise UnsupportedError("only square matrices are supported")
     factors, order, _ = solvers.lu_decomposition(b, x)
-    swaps = _swaps_that_give(b, order, b.dim(x, -1))
-    is_singular = any_of(b, equal(b, diagonal(b, factors), 0), [-1])
-    return [factors, b.cast(b.assume(swaps, order.shape), INT32), b.cast(is_singular, INT32)]
+    count = smaller_side(b, x)
+    swaps = first_columns(b, b.assume(_swaps_that_give(b, order, count), order.shape), count)
+    is_singular = any_of(b, equal(b, first_columns(b, diagonal(b, factors), count), 0), [-1])
+    return [factors, b.cast(swaps, INT32), b.cast(is_singular, INT32)]
 
 
-def _swaps_that_give(b: Builder, order: Value, size: Value) -> Value:
+@tf_op("custom_call.lapack_sgtsv_ffi", "custom_call.lapack_dgtsv_ffi")
+def lapack_tridiagonal_solve(
+    b: Builder, below: Value, middle: Value, above: Value, right: Value
+) -> list[Value]:
+    """Translate LAPACK's gtsv. Its last results are the solution, and a status that is 1 if singular.
+
+    The first three are what LAPACK has left of the diagonals, which nothing reads.
+    """
+    solution, is_singular = tridiagonal_solve(b, below, middle, above, right)
+    return [below, middle, above, solution, b.cast(is_singular, INT32)]
+
+
+def _swaps_that_give(b: Builder, order: Value, count: Value) -> Value:
     """Turn the final order of the rows into LAPACK's pivots: the row that step k swaps with row k, from 1.
 
-    A Loop replays the swaps. Step k looks up where the row that belongs at k is by then. For the order
+    A Loop replays `count` swaps. Step k looks up where the row that belongs at k is by then. For the order
     [2, 0, 1], the rows go from [0, 1, 2] to [2, 1, 0] and then [2, 0, 1], and the pivots are [3, 3, 3].
     """
-    places = b.range(size)
+    places = b.range(b.dim(order, -1))
 
     def step(k: Value, rows: Value, swaps: Value) -> list[Value | None]:
         is_wanted = equal(b, rows, b.gather(order, b.vector([k]), -1))
@@ -106,6 +124,6 @@ def _swaps_that_give(b: Builder, order: Value, size: Value) -> Value:
         rows = b.where(is_this_place, -1, rows)  # this place is settled, and -1 matches no later step
         return [None, rows, b.where(is_this_place, found_at + 1, swaps)]
 
-    # The swaps start as `order` only for its shape and type. Each entry is overwritten.
-    _, swaps = b.loop(step, [b.expand(places, b.shape(order)), order], count=size)
+    # The swaps start as `order` only for its shape and type. The first `count` are overwritten.
+    _, swaps = b.loop(step, [b.expand(places, b.shape(order)), order], count=count)
     return swaps

@@ -137,7 +137,7 @@ def _scatter_windows(
     row_numbers = as_rows(b, row_numbers, len(leading))
 
     results = []
-    for table in _scatter_rows(b, tables, row_numbers, new_rows, body, are_unique):
+    for table in scatter_rows(b, tables, row_numbers, new_rows, body, are_unique):
         if needs_spare_row:
             table = b.slice(table, [0], [row_count], [0])
         result = b.reshape(table, b.dims(x, indexed + whole))
@@ -145,7 +145,7 @@ def _scatter_windows(
     return results
 
 
-def _scatter_rows(
+def scatter_rows(
     b: Builder,
     tables: Sequence[Value],
     row_numbers: Value,

@@ -5,13 +5,18 @@ those ops is therefore found here. An op is then changed in place, either into o
 a further attribute. The ops that only it needed drop out when the program is written.
 """
 
+from functools import cache
+
 import numpy as np
 
-from flow2onnx.readers.stablehlo.program import CONSTANT, HloOp, HloProgram, HloTensor
+from flow2onnx.readers.stablehlo.program import CONSTANT, Block, HloOp, HloProgram, HloTensor
+
+_EIGH = ("custom_call.lapack_ssyevd_ffi", "custom_call.lapack_dsyevd_ffi")
 
 
 def raise_idioms(program: HloProgram) -> None:
     """Rewrite each op of the program that ends one of the idioms below."""
+    used = cache(lambda: _used_tensors(program.main))
     for op in list(program.ops):
         if op.kind in ("stablehlo.reduce", "stablehlo.sort"):
             _mark_positions(op)
@@ -19,6 +24,15 @@ def raise_idioms(program: HloProgram) -> None:
             _clamped_slice(op)
         elif op.kind == "stablehlo.select" and op.output.shape == () and op.output.dtype.kind == "i":
             _floor_division(op)
+        elif op.kind in _EIGH and op.outputs[0] not in used():
+            op.attrs["mode"] = ord("N")  # JAX always asks for the vectors, even in `eigvalsh`.
+
+
+def _used_tensors(block: Block) -> set[HloTensor]:
+    """Return the tensors that a block's results depend on, also those inside the regions of its ops."""
+    used = set(block.uses())
+    ops = {tensor.op for tensor in used if tensor.op and tensor.op.block is block}
+    return used.union(*(_used_tensors(region) for op in ops for region in op.regions))
 
 
 def empty_results_as_constants(program: HloProgram) -> None:

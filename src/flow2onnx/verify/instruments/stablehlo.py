@@ -18,6 +18,8 @@ class ModuleRunner:
         self._jax = jax.library()
         self._code = code
         self._arguments = arguments
+        if b"lapack_" in code:  # JAX loads LAPACK's routines only once it has lowered a call of one itself.
+            self._jax.jit(self._jax.lax.linalg.cholesky).lower(np.eye(1))
 
     def evaluate(self, feed: Arrays, tensors: Sequence[str]) -> Arrays:
         """Compute the named tensors. A name that is no tensor of the module is left out of the result.

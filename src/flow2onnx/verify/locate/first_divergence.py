@@ -6,6 +6,7 @@ read it, with its calls inlined, so that each tensor has a name that it can be f
 `tensor_comparison.py` then finds the op at which the two sides diverge.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -32,6 +33,9 @@ from flow2onnx.verify.locate.tensor_comparison import (
 from flow2onnx.verify.models.reference import Reference
 from flow2onnx.verify.models.tensorflow.programs import exported_program
 from flow2onnx.verify.verdict import Cause, CauseKind
+
+# The ops that give singular vectors or eigenvectors.
+_FREE_SIGNS = re.compile(r"Svd|SelfAdjointEigV2|custom_call\.lapack_[sd](gesdd|syevd)_ffi")
 
 
 @dataclass
@@ -115,6 +119,11 @@ class DivergenceSearch:
         # An input that is no plain tensor, such as a tensor list, could not be compared, and may be wrong.
         if node.name in bodies or not all(isinstance(item, Value) for item in translated.inputs):
             description += ", or one whose result cannot be looked into"
+        if _FREE_SIGNS.fullmatch(node.op):
+            description += (
+                ", unless only the signs of its vectors differ, which are not unique: then let the model"
+                " choose them, as by making the largest entry of each vector positive"
+            )
         return Cause(CauseKind.HANDLER, description, translated.handler.name, node.name, node.op)
 
     def _translate(self, model: SourceModel) -> list[TranslatedNode]:

@@ -9,6 +9,7 @@ linalg = tf.linalg
 SMALL, LARGE = noise(2, 3, 3), noise(6, 6, dtype=np.float64)
 NEEDS_PIVOTS = np.float32([[[0, 1, 2], [1, 0, 3], [4, -3, 8]], [[0, 0, 1], [0, 2, 0], [3, 0, 0]]])
 SINGULAR = np.float32([[[1, 2, 3], [2, 4, 6], [0, 0, 0]], np.zeros((3, 3))])
+WITH_NAN = np.where(np.arange(18).reshape(2, 3, 3) == 4, np.nan, SMALL)
 TALL, WIDE = noise(2, 5, 3), noise(2, 2, 5)
 OTHERS = [[NEEDS_PIVOTS], [noise(1, 1, 1)], [noise(0, 2, 2)]]
 BOTH = (False, True)
@@ -56,11 +57,26 @@ ROWS = [
         Fixed(noise(2, 3, 5)),
         TALL,
     ),
+    Row(
+        "tridiagonal_of_any_size",
+        lambda x, y: [linalg.tridiagonal_solve(x, y, partial_pivoting=flag) for flag in BOTH],
+        Fixed(noise(2, 3, 5), [None, 3, None]),
+        TALL,
+        more=[[noise(2, 3, size), noise(2, size, 1)] for size in (0, 1)] + [[0 * SMALL, SMALL]],
+    ),
     Row("general_eigenvalues", lambda x: tf.abs(linalg.eigvals(x)), SMALL, refused="tf.linalg.eigh"),
     Row("exponential", linalg.expm, SMALL),
-    Row("qr", lambda x: [linalg.qr(x, full) for full in BOTH], TALL, more=[[WIDE], *OTHERS[:2]]),
     Row(
-        "singular_values", lambda x: linalg.svd(x, compute_uv=False), TALL, more=[[WIDE], [SINGULAR], *OTHERS]
+        "qr",
+        lambda x: [linalg.qr(x, full) for full in BOTH],
+        TALL,
+        more=[[WIDE], [WITH_NAN], [-NEEDS_PIVOTS], *OTHERS],
+    ),
+    Row(
+        "singular_values",
+        lambda x: linalg.svd(x, compute_uv=False),
+        TALL,
+        more=[[WIDE], [SINGULAR], [WITH_NAN], *OTHERS],
     ),
     Row("singular_vectors", singular_vectors, TALL, more=[[WIDE], [SINGULAR]]),
     Row("pseudo_inverse", lambda x: [linalg.pinv(x), linalg.matrix_rank(x)], SINGULAR, more=[[TALL], [WIDE]]),

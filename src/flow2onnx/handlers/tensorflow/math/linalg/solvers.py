@@ -10,11 +10,11 @@ from flow2onnx.formulas.matrices import (
     first_columns,
     for_each_matrix,
     identity,
-    row,
     row_numbers,
     transposed,
 )
 from flow2onnx.formulas.solvers import cholesky, lu_decomposition, triangular_solve
+from flow2onnx.formulas.tridiagonal import tridiagonal_solve
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import FLOAT32
 from flow2onnx.translate.registry import tf_op
@@ -116,7 +116,7 @@ def tridiagonal_product(b: Builder, above: Value, middle: Value, below: Value, r
 
 
 @tf_op("TridiagonalSolve")
-def tridiagonal_solve(b: Builder, bands: Value, right: Value, *, partial_pivoting: bool) -> Value:
-    """Solve with the dense matrix. The rows of `bands` are the upper, the main and the lower diagonal."""
-    above, middle, below = (row(b, bands, b.const(i)) for i in range(3))
-    return solve(b, _tridiagonal(b, above, middle, below), right, adjoint=False)
+def solve_tridiagonal(b: Builder, bands: Value, right: Value, *, partial_pivoting: bool) -> Value:
+    """Solve a tridiagonal system. The rows of `bands` are the upper, the main and the lower diagonal."""
+    above, middle, below = (b.gather(bands, i, -2) for i in range(3))
+    return tridiagonal_solve(b, below, middle, above, right, pivoting=partial_pivoting)[0]
