@@ -49,6 +49,39 @@ def test_a_function_that_cannot_be_traced():
         read_function(lambda x: x @ tf.ones([4, 4]), [spec()])
 
 
+def model_that_needs_its_length(library):
+    class Halves(library.layers.Layer):
+        def compute_output_shape(self, shape):
+            return shape
+
+        def call(self, x):
+            return x * (x.shape[1] // 2)
+
+    x = library.Input([None], name="x")
+    y = Halves(name="y", **({"dynamic": True} if library is tf_keras else {}))
+    model = library.Model(x, y(x))
+    y._dynamic = False  # Keras 2 traces a layer as it is connected, unless that is dynamic.
+    return model
+
+
+@BOTH
+def test_a_model_that_needs_fixed_sizes_is_traced_at_the_given_ones(library):
+    source = model_that_needs_its_length(library)
+    check(read_keras_model(source, inputs=["x[batch,4]"]), {"x": noise(2, 4)}, {"y": 2 * noise(2, 4)})
+
+
+@BOTH
+def test_a_refusal_names_the_layer_and_the_open_dims_and_quotes_no_traceback(library):
+    with pytest.raises(ModelError) as refusal:
+        read_keras_model(model_that_needs_its_length(library), inputs=["x[1,-1]"])
+    layer = "Halves" if library is keras else "y"
+    assert str(refusal.value) == (
+        f"TensorFlow cannot trace the model with these inputs (TypeError in {layer}: unsupported operand"
+        " type(s) for //: 'NoneType' and 'int'): if its code needs fixed sizes, put them in place of -1 in"
+        " --inputs 'x[1,-1]'"
+    )
+
+
 @BOTH
 @pytest.mark.parametrize("as_dicts", [False, True])
 def test_functional_models(library, as_dicts):

@@ -6,6 +6,7 @@ Both print warnings as they load and trace, which say nothing about the model an
 import importlib
 import logging
 import os
+import re
 import sys
 import threading
 import warnings
@@ -17,7 +18,17 @@ from flow2onnx.errors import UsageError
 
 # Silencing changes state of the whole process, and Keras keeps global state of its own as it loads.
 _LOCK = threading.RLock()
-_TRACEBACK_LINES = ("in user code", "File ", "Exception encountered")  # how such lines start
+# What TensorFlow and Keras put around the message of an error.
+_WRAPPING = re.compile(
+    r"""^[ ]*(in[ ]user[ ]code|Traceback[ ]\(most[ ]recent[ ]call[ ]last\)):
+    | ^(?P<indent>[ ]*)File[ ]".*(\n(?P=indent)[ ]+.*)*  # a frame, with the code that is indented below it
+    | ^[ ]*(Call[ ]a|A)rguments[ ]received(?s:.*)
+    | You[ ]can[ ]attempt[ ]the[ ]following(?s:.*)  # advice for whoever writes the model
+    | \x1b\[\d+m  # bold type
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
+_CALLED_LAYER = re.compile(r"^.*Exception encountered when calling (?:layer )?['\"]?([\w-]+).*", re.MULTILINE)
 
 
 @contextmanager
@@ -99,12 +110,15 @@ def reason_of(error: BaseException) -> str:
     """Shorten one of TensorFlow's or Keras's long errors to the line or two that say what is wrong.
 
     Such an error often wraps another, and quotes it after a traceback of the user's code. This goes down to
-    the innermost error that is quoted, and drops the lines of the traceback.
+    the innermost error that is quoted, and drops the traceback. If Keras names the layer, so does the result.
     """
+    layers = _CALLED_LAYER.findall(str(error))
     while cause := error.__cause__ or error.__context__:
         if str(cause)[:200] not in str(error):
             break
         error = cause
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    telling = [line for line in lines if not line.startswith(_TRACEBACK_LINES)]
-    return f"{type(error).__name__}: {' '.join(telling[:3])[:400]}"
+    text = _CALLED_LAYER.sub("", _WRAPPING.sub("", str(error)))
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    kind = type(error).__name__
+    place = f" in {layers[-1]}" if layers else ""
+    return f"{kind}{place}: {' '.join(lines[:3]).removeprefix(f'{kind}: ')[:400]}"

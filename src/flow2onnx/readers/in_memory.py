@@ -7,9 +7,10 @@ model.
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from flow2onnx.errors import UsageError
+from flow2onnx.errors import ModelError, UsageError
 from flow2onnx.readers import keras_interface
 from flow2onnx.readers.frameworks import import_framework
 from flow2onnx.readers.graphdef.interface import with_interface
@@ -17,7 +18,7 @@ from flow2onnx.readers.graphdef.nodes import TensorFlowGraph
 from flow2onnx.readers.graphdef.state import load_state
 from flow2onnx.readers.tracing import fed_tensors, read_concrete_function, specs_of, trace
 from flow2onnx.source.graph import SourceModel
-from flow2onnx.source.interface import is_own_interface, narrowed
+from flow2onnx.source.interface import is_own_interface, narrowed, split_shape
 
 
 def read_function(
@@ -66,7 +67,7 @@ def read_keras_model(
         arguments = keras_interface.arguments_of(model, args, specs, tf.nest)
         return call(*arguments) if call else model(*arguments, training=False)
 
-    concrete = trace(predict, specs)
+    concrete = _trace_at_given_sizes_if_needed(predict, specs, inputs)
     names = [spec.name for spec in flat_specs]
     whole, graph = read_concrete_function(
         concrete,
@@ -77,6 +78,41 @@ def read_keras_model(
         with_shapes=bool(inputs),
     )
     return _chosen_part(whole, graph, inputs, outputs)
+
+
+def _trace_at_given_sizes_if_needed(function: Any, specs: list[Any], inputs: Sequence[str] | None) -> Any:
+    """Trace a function with its specs, or if that fails, with the shapes that `inputs` gives them.
+
+    A layer may declare open dims, and yet have Python code that needs their sizes, as in `if length > 512`.
+    Keras calls it with real tensors, so that works in `predict`, but it cannot be traced for any size.
+    """
+    tf = import_framework("tensorflow")
+    shapes = {name.removesuffix(":0"): shape for name, shape in map(split_shape, inputs or ())}
+
+    def with_given_shape(spec: Any) -> Any:
+        shape = shapes.get(getattr(spec, "name", None) or "")
+        if shape is None:
+            return spec
+        return tf.TensorSpec([dim if isinstance(dim, int) else None for dim in shape], spec.dtype, spec.name)
+
+    given_specs = tf.nest.map_structure(with_given_shape, specs)
+    if given_specs != specs:
+        with suppress(ModelError):
+            return trace(function, specs)
+    try:
+        return trace(function, given_specs)
+    except ModelError as error:
+        open_inputs = [
+            f"{spec.name}[{','.join(str(-1 if dim is None else dim) for dim in spec.shape)}]"
+            for spec in tf.nest.flatten(given_specs)
+            if getattr(spec, "name", None) and spec.shape.rank and not spec.shape.is_fully_defined()
+        ]
+        if not open_inputs:
+            raise
+        raise ModelError(
+            f"{error}: if its code needs fixed sizes, put them in place of -1 in"
+            f" --inputs '{','.join(open_inputs)}'"
+        ) from error
 
 
 def _chosen_part(
