@@ -3,14 +3,13 @@
 import itertools
 
 from flow2onnx.builder import Builder
+from flow2onnx.builder.shape_rules import FAR
 from flow2onnx.ir import Node, Value
 from flow2onnx.rewrite import NoMatch, Rewritten
 from flow2onnx.targets.decompositions.gaps import Decompositions
 from flow2onnx.targets.traits import Kind, Trait, attribute
 
 decompositions = Decompositions()
-
-_TO_THE_END = 2**31 - 1  # as the end of a Slice
 
 
 @decompositions.of(
@@ -65,7 +64,7 @@ def dilated_maximum(b: Builder, node: Node) -> Rewritten:
     offsets = (range(0, reach + 1, step) for reach, step in zip(reaches, attrs["dilations"]))
     views = []
     for starts in itertools.product(*offsets):
-        ends = [start - reach if start < reach else _TO_THE_END for start, reach in zip(starts, reaches)]
+        ends = [start - reach if start < reach else FAR for start, reach in zip(starts, reaches)]
         views.append(b.slice(x, starts, ends, axes, attrs.get("strides")))
     return b.op("Max", *views)
 

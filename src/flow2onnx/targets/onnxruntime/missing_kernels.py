@@ -32,7 +32,7 @@ _SIGNLESS = _MOVING | {"Add", "CumProd", "CumSum", "Equal", "MatMul", "Mul", "Ne
 _SELECTING = _MOVING | frozenset(
     "ArgMax ArgMin Clip Equal Greater Less Max MaxPool Min ReduceMax ReduceMin Relu TopK".split()
 )
-_INT64_MIN = -(2**63)
+INT64_MIN = -(2**63)
 
 
 @missing_kernels.rule("Max", "Min")
@@ -78,11 +78,11 @@ def _unsigned_order(b: Builder, node: Node) -> list[Value] | None:
     """
     if node[0].dtype != np.uint64:
         return None
-    signed = b.cast(node[0], INT64) + _INT64_MIN
+    signed = b.cast(node[0], INT64) + INT64_MIN
     first, *rest = b.ops(node.op, len(node.outputs), signed, *node.inputs[1:], **node.attrs)
     if node.op in ("ArgMax", "ArgMin"):
         return [first]
-    return [b.cast(first + _INT64_MIN, np.uint64), *rest]
+    return [b.cast(first + INT64_MIN, np.uint64), *rest]
 
 
 @missing_kernels.rule("Equal")

@@ -12,6 +12,7 @@ from flow2onnx.builder.value_facts import holds_sizes, may_be_nan
 from flow2onnx.ir import Node, Value, dims
 from flow2onnx.ir.dtypes import FLOAT16, FLOAT32, INT64
 from flow2onnx.rewrite import Rules
+from flow2onnx.targets.onnxruntime.cures import cured_copy
 
 up_to_1_18, up_to_1_20, up_to_1_23 = Rules(), Rules(), Rules()
 
@@ -21,13 +22,6 @@ _RUNTIME = "older onnxruntime"
 def _is_cured(node: Node) -> bool:
     """Tell whether one of these rules made the node. They keep its op, and would else apply to it again."""
     return _RUNTIME in node.origin.cured_for
-
-
-def _plain_copy(b: Builder, node: Node) -> Value:
-    """Return a new node like `node`, which is marked so that these rules pass over it."""
-    b.origin = node.origin.cured(_RUNTIME)
-    with b.inside(b.graph):  # so that the Builder does not hand back `node` itself
-        return b.op(node.op, *node.inputs, **node.attrs)
 
 
 def _nan_or_zero(b: Builder, x: Value) -> Value:
@@ -48,7 +42,7 @@ def _extreme_with_nan(b: Builder, node: Node) -> Value | None:
     suspects = [x for x in node.operands if may_be_nan(x)]
     if _is_cured(node) or not suspects or any(x.is_const and x.shape == () for x in node.operands):
         return None  # the kernel for a scalar operand is right
-    result = _plain_copy(b, node)
+    result = cured_copy(b, node, _RUNTIME)
     for x in suspects:
         result = result - _nan_or_zero(b, x)
     return result
@@ -62,7 +56,7 @@ def _sum_of_no_products(b: Builder, node: Node) -> Value | None:
         return None
     if not (_may_be_zero(x.shape[-1]) and _may_be_zero(y.shape[-min(2, y.rank)])):
         return None
-    return b.where(b.dim(x, -1) > 0, _plain_copy(b, node), 0)
+    return b.where(b.dim(x, -1) > 0, cured_copy(b, node, _RUNTIME), 0)
 
 
 @up_to_1_20.rule("Sqrt")
@@ -71,7 +65,7 @@ def _root_of_infinity(b: Builder, node: Node) -> Value | None:
     x = node[0]
     if _is_cured(node) or x.dtype not in (FLOAT32, FLOAT16):
         return None
-    return b.where(x > float(np.finfo(x.dtype).max), x, _plain_copy(b, node))
+    return b.where(x > float(np.finfo(x.dtype).max), x, cured_copy(b, node, _RUNTIME))
 
 
 @up_to_1_23.rule("Erf")
@@ -82,7 +76,7 @@ def _error_function_of_nan(b: Builder, node: Node) -> Value | None:
     """
     if _is_cured(node) or not may_be_nan(node[0]) or _is_in_gelu(node):
         return None
-    return _plain_copy(b, node) - _nan_or_zero(b, node[0])
+    return cured_copy(b, node, _RUNTIME) - _nan_or_zero(b, node[0])
 
 
 def _is_in_gelu(erf: Node) -> bool:

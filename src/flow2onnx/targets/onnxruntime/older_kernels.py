@@ -12,10 +12,9 @@ from flow2onnx.formulas.bits import UINT64
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import FLOAT64, INT32, INT64
 from flow2onnx.rewrite import Rules
+from flow2onnx.targets.onnxruntime.missing_kernels import INT64_MIN
 
 older_kernels = Rules()
-
-_INT64_MIN = -(2**63)
 
 
 @older_kernels.rule("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
@@ -23,7 +22,7 @@ def _unsigned_comparison(b: Builder, node: Node) -> Value | None:
     """Compare uint64 as int64 with the top bit flipped, which keeps the order."""
     if node[0].dtype != UINT64:
         return None
-    return b.op(node.op, *(b.cast(x, INT64) + _INT64_MIN for x in node.operands))
+    return b.op(node.op, *(b.cast(x, INT64) + INT64_MIN for x in node.operands))
 
 
 @older_kernels.rule("Div")

@@ -12,8 +12,16 @@ from flow2onnx.builder.value_facts import may_be_nan
 from flow2onnx.ir import Node, Value
 from flow2onnx.rewrite import Rules
 from flow2onnx.rewrite.patterns import scalar
+from flow2onnx.targets.onnxruntime.cures import cured_copy
 
 nans_as_in_xla = Rules()
+
+_RUNTIME = "onnxruntime"
+
+
+def _needs_cure(node: Node) -> bool:
+    """Tell whether the node is from XLA, and none of these rules made it."""
+    return node.origin.is_xla and _RUNTIME not in node.origin.cured_for
 
 
 @nans_as_in_xla.rule("MaxPool")
@@ -28,7 +36,7 @@ def _max_pool_that_keeps_nan(b: Builder, node: Node) -> Value | None:
     convolutions, whereas IsNaN and Where would make it convert the tensor there and back.
     """
     x = node[0]
-    if not node.origin.is_xla or not may_be_nan(x):
+    if not _needs_cure(node) or not may_be_nan(x):
         return None
     if _is_never_negative(x):
         # Every average is 0 or more, so adding 1 and clipping gives 1.
@@ -40,7 +48,7 @@ def _max_pool_that_keeps_nan(b: Builder, node: Node) -> Value | None:
         # A window with any other element has an average of at least 1 / size, which is scaled up to 1.
         size = math.prod(node.attrs["kernel_shape"])
         divisor = b.op("HardSigmoid", b.op("AveragePool", flags, **node.attrs), alpha=2.0 * size, beta=0.0)
-    return _plain_copy(b, node) / divisor
+    return cured_copy(b, node, _RUNTIME) / divisor
 
 
 def _is_never_negative(x: Value) -> bool:
@@ -63,16 +71,9 @@ def _resize_that_spreads_nan(b: Builder, node: Node) -> Value | None:
     is NaN, so one such pixel spoils its whole channel. Resize reads only the neighbouring pixels.
     """
     x, scales = node[0], node.optional(2)
-    if not node.origin.is_xla or node.attrs.get("mode") != "linear" or not may_be_nan(x):
+    if not _needs_cure(node) or node.attrs.get("mode") != "linear" or not may_be_nan(x):
         return None
     if scales is None or not scales.is_const:
         return None
     axes = np.flatnonzero(scales.array() != 1).tolist()
-    return _plain_copy(b, node) + b.reduce("Sum", x * 0, axes, keepdims=True)
-
-
-def _plain_copy(b: Builder, node: Node) -> Value:
-    """Return a new node like `node`, to which these rules do not apply again since it is not from XLA."""
-    b.origin = node.origin._replace(is_xla=False)
-    with b.inside(b.graph):  # so that the Builder does not hand back `node` itself
-        return b.op(node.op, *node.inputs, **node.attrs)
+    return cured_copy(b, node, _RUNTIME) + b.reduce("Sum", x * 0, axes, keepdims=True)

@@ -11,6 +11,7 @@ to let it sort integer keys that have no ties. For the 3 largest of x = [5, 9, 5
 """
 
 from flow2onnx.builder import Builder
+from flow2onnx.builder.shape_rules import FAR
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import INT64
@@ -51,7 +52,7 @@ def _top_k_without_ties(b: Builder, node: Node) -> list[Value]:
         return b.ops("TopK", 2, keys, k, axis=axis, largest=0)[0]
 
     with b.inside(b.graph):  # a new node, since the replacement must not read the one that it replaces
-        last = b.slice(b.ops("TopK", 2, x, k, **attrs)[0], [-1], [2**31 - 1], [axis])
+        last = b.slice(b.ops("TopK", 2, x, k, **attrs)[0], [-1], [FAR], [axis])
 
     if attrs.get("largest", 1):
         is_beaten, beats = x < last, x > last

@@ -7,6 +7,7 @@ Each finder yields the traits of one node, whose ranks are all known unless it i
 from collections.abc import Callable, Iterator
 
 from flow2onnx.builder import op_kinds
+from flow2onnx.builder.shape_rules import FAR
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.ir import Graph, Node, Value, dims
 from flow2onnx.rewrite.patterns import varying_axes
@@ -16,7 +17,6 @@ from flow2onnx.targets.traits.parameters import is_from_sizes, parameters
 
 # The ops whose parameters decide the shape of their result.
 _SIZED_BY_PARAMETERS = ("Expand", "Pad", "Range", "Reshape", "Resize", "Slice", "Tile")
-_TO_THE_END = 2**31 - 1  # a slice's end of this size or more means the end of the axis
 
 _Finder = Callable[[Node], Iterator[Trait]]
 FINDERS: dict[str, list[_Finder]] = {}
@@ -188,7 +188,7 @@ def _slice(node: Node) -> Iterator[Trait]:
         return
     for axis, start, end in zip(axes.ints() if axes else range(x.rank), starts.ints(), ends.ints()):
         # A bound such as the 5 of x[:5] has to be clamped if the dynamic axis turns out to be shorter.
-        if not isinstance(x.shape[axis], int) and (start < -1 or 1 < end < _TO_THE_END):
+        if not isinstance(x.shape[axis], int) and (start < -1 or 1 < end < FAR):
             yield Trait(Kind.BOUNDS_MAY_LIE_OUTSIDE)
 
 

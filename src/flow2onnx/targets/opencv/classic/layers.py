@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from flow2onnx.builder import Builder
+from flow2onnx.builder.shape_rules import FAR
 from flow2onnx.builder.window_rules import window_attribute, window_extents
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dims import Dim
@@ -16,7 +17,6 @@ from flow2onnx.targets.opencv.classic.reshapes import reshaped, with_rank
 layer_forms = Rules()
 
 POOLS = ("AveragePool", "MaxPool")
-_TO_THE_END = 2**31 - 1  # as the end of a Slice
 
 
 @layer_forms.rule("Conv", "ConvTranspose")
@@ -97,7 +97,7 @@ def _cropped_afterwards(b: Builder, node: Node) -> Value | None:
     if pads[:count] == pads[count:]:
         return None
     whole = b.op(node.op, *node.inputs, **node.attrs_with(pads=None))
-    ends = [-pad if pad else _TO_THE_END for pad in pads[count:]]
+    ends = [-pad if pad else FAR for pad in pads[count:]]
     return b.slice(whole, pads[:count], ends, range(2, 2 + count))
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from flow2onnx.builder import Builder
-from flow2onnx.builder.shape_rules import slice_axes
+from flow2onnx.builder.shape_rules import FAR, slice_axes
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dims import Dim
@@ -13,8 +13,6 @@ from flow2onnx.rewrite.patterns import ranks_known
 from flow2onnx.targets.opencv.classic.reshapes import reshaped, with_rank
 
 move_forms = Rules()
-
-_TO_THE_END = 2**31 - 1  # as the end of a Slice, which the importer reads as an int32
 
 
 @move_forms.rule("Slice")
@@ -30,7 +28,8 @@ def _one_axis_at_a_time(b: Builder, node: Node) -> Value | None:
         size = x.shape[axis]
         if isinstance(size, int):
             start, end, _ = slice(start, end).indices(size)
-        x = b.slice(x, [start], [min(end, _TO_THE_END)], [axis], [step] if step > 1 else None)
+        # The importer reads the end as an int32.
+        x = b.slice(x, [start], [min(end, FAR)], [axis], [step] if step > 1 else None)
     return x
 
 
