@@ -46,6 +46,7 @@ class Core(ValuePool):
         self.origin = Origin()  # the source node that new nodes stand for
         self.anchor: Node | None = None  # the node that a rule is replacing
         self.folds = folds
+        self._simplifies = True  # see `as_written`
         # The constants that a node was folded to, by its computation key.
         self._folded: dict[Hashable, list[Value]] = {}
         # The nodes that may be reused, by their keys: a table for the current graph and each one around it.
@@ -143,6 +144,18 @@ class Core(ValuePool):
             if graph is outer_graph:  # the block may have changed the nodes that the table lists
                 outer_reusable[-1].clear()
 
+    @contextmanager
+    def as_written(self) -> Iterator[None]:
+        """Add nodes until the block ends even if they could be folded, or change nothing.
+
+        It is for a node that a runtime needs for its own sake, such as a Cast of a constant that it misreads.
+        """
+        before, self._simplifies = self._simplifies, False
+        try:
+            yield
+        finally:
+            self._simplifies = before
+
     def add(self, node: Node, count: int = 0) -> list[Value]:
         """Append `node` to the current graph and return its outputs, or return values that make it needless.
 
@@ -164,7 +177,7 @@ class Core(ValuePool):
                 node.outputs = [self.value(UNKNOWN, None) for _ in range(count)]
         if node.stale:
             self._infer(node)
-            if simpler := self._simpler(node, key):
+            if self._simplifies and (simpler := self._simpler(node, key)):
                 return simpler
         if is_new:
             self._attach(node)

@@ -129,17 +129,15 @@ def _compute_empty_constants(b: Builder) -> None:
     OpenVINO reads an empty constant as a scalar, whereas a Slice keeps its shape.
     """
     graph = b.model.graph
-    was_folding = b.folds
-    b.folds = False  # or the Slice would become the constant again
     sinks = [graph.sink, *(subgraph.sink for node in graph.walk() for subgraph in node.subgraphs)]
     consumers = [*sinks, *(node for node in graph.walk() if node.op in ("Concat", "Loop"))]
-    for node in consumers:
-        for index, value in enumerate(node.inputs):
-            if value and value.is_const and value.array().size == 0:
-                shape = value.array().shape
-                not_empty = b.const(np.zeros([max(size, 1) for size in shape], value.dtype))
-                node.set_input(index, b.slice(not_empty, [0] * len(shape), shape))
-    b.folds = was_folding
+    with b.as_written():  # or the Slice would become the constant again
+        for node in consumers:
+            for index, value in enumerate(node.inputs):
+                if value and value.is_const and value.array().size == 0:
+                    shape = value.array().shape
+                    not_empty = b.const(np.zeros([max(size, 1) for size in shape], value.dtype))
+                    node.set_input(index, b.slice(not_empty, [0] * len(shape), shape))
     sort_nodes(graph)
 
 

@@ -17,12 +17,11 @@ def cast_narrow_constants(b: Builder) -> None:
     The importer cannot read booleans, and takes 8-bit integers for quantized weights, which it shifts by 128.
     """
     graph = b.model.graph
-    was_folding, b.folds = b.folds, False  # or the Cast would become the constant again
-    for node in list(graph.walk()):
-        for index, value in enumerate(node.inputs):
-            if value and value.is_const and value.dtype.itemsize == 1:
-                node.set_input(index, b.cast(b.const(value.array().astype(FLOAT32)), value.dtype))
-    b.folds = was_folding
+    with b.as_written():  # or the Cast would become the constant again
+        for node in list(graph.walk()):
+            for index, value in enumerate(node.inputs):
+                if value and value.is_const and value.dtype.itemsize == 1:
+                    node.set_input(index, b.cast(b.const(value.array().astype(FLOAT32)), value.dtype))
     sort_nodes(graph)
 
 

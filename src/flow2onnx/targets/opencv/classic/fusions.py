@@ -16,17 +16,13 @@ def prevent_faulty_fusions(b: Builder) -> None:
     for layer in [node for node in graph.nodes if _has_faulty_fusion(node)]:
         y = layer.output
         consumers = list(y.consumers)
-        # The node is made without the Builder, which would leave it out as needless.
-        barrier = Node(
-            "Reshape", [y, b.const([dim if isinstance(dim, int) else 0 for dim in y.shape], INT64)], {}
-        )
-        barrier.graph, barrier.origin, barrier.outputs = graph, layer.origin, [b.value(y.dtype, y.shape)]
-        barrier.output.node, barrier.output.graph = barrier, graph
-        for value in barrier.operands:
-            value.consumers.append(barrier)
+        b.origin = layer.origin
+        with b.inside(graph), b.as_written():
+            barrier = b.op(
+                "Reshape", y, b.const([dim if isinstance(dim, int) else 0 for dim in y.shape], INT64)
+            )
         for consumer in consumers:
-            consumer.set_input(consumer.inputs.index(y), barrier.output)
-        graph.nodes.append(barrier)
+            consumer.set_input(consumer.inputs.index(y), barrier)
     sort_nodes(graph)
 
 

@@ -80,13 +80,10 @@ def _read_unused_inputs(b: Builder) -> None:
     OpenVINO 2024.6 drops such an input as it loads the file, and then fails on a feed that has it.
     """
     graph = b.model.graph
-    was_folding = b.folds
-    b.folds = False  # or a static shape would become a constant
-    with b.inside(graph):
+    with b.inside(graph), b.as_written():  # or a static shape would become a constant
         for x in graph.inputs:
             if not x.consumers:
                 b.shape(x)
-    b.folds = was_folding
 
 
 OPENVINO_2024_6 = Target(
