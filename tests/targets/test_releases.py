@@ -140,6 +140,14 @@ def test_an_opset_past_a_release_is_refused():
     assert "onnxruntime 1.20 ends at opset 21" in text and "pass --opset 21" in text
 
 
+def test_a_refusal_tells_a_gap_of_several_releases_once():
+    text = refused(save_dense(), "--target", "onnxruntime:1.18", "--opset", "23")
+    assert text.count("ends at opset") == 1 and "1.18 ends at opset 21" in text
+    assert "(the same goes for 1.20)" in text
+    text = refused(save_graph(tf.linalg.det, x=[2, 2]), "--target", "opencv:4.12")
+    assert text.count("ONNX's Det") == 1, text
+
+
 def test_an_installed_onnxruntime_that_is_too_old_is_no_fault_of_ours():
     check = "flow2onnx.writer.load_check"
     with (

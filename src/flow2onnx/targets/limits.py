@@ -26,6 +26,17 @@ from flow2onnx.targets.allowances import Allowances
 from flow2onnx.targets.traits import Trait
 
 
+class RuntimeRelease(NamedTuple):
+    """One release of a runtime, or one of its editions (see `releases.py`)."""
+
+    runtime: str  # as `--target` spells it, such as "opencv"
+    version: str
+    is_edition: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.runtime}:{self.version}"
+
+
 class Gap(NamedTuple):
     """Something about a node that a runtime cannot do."""
 
@@ -33,6 +44,9 @@ class Gap(NamedTuple):
     way_out: str = ""  # what the user can do, if there is better advice than to cut the model before the node
     traits: frozenset[Trait] = frozenset()  # the node's traits that are to blame; none if the op itself is
     is_of_type: bool = False  # whether the element type is to blame, so that a cast may close the gap
+    # The reason without the runtime's name. Two releases that have the same gap agree in it, or in `reason`.
+    what: str = ""
+    release: RuntimeRelease | None = None  # the release that has the gap, unless all of the runtime's have it
 
 
 GapFinder: TypeAlias = Callable[[Node], Iterable[Gap]]

@@ -4,23 +4,23 @@ In memory an op has one form at every opset, and a few ops are our own, such as 
 `lower` writes them all in standard ONNX, and runs the target's passes, each in its phase.
 """
 
+from collections.abc import Iterable
+
 from flow2onnx.builder import Builder
 from flow2onnx.builder.measured_sizes import write_measured_shapes
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.ir import Graph, Model, Node
+from flow2onnx.ir import Graph, Node
 from flow2onnx.ir.invariants import check_invariants
 from flow2onnx.rewrite import Rules
 from flow2onnx.rewrite.block_ops import expand_block_ops
-from flow2onnx.runtimes.versions import numbers_of
 from flow2onnx.targets.error_function import expand_error_functions
-from flow2onnx.targets.limits import Limit
+from flow2onnx.targets.limits import Gap
 from flow2onnx.targets.opsets import for_older_opsets, respell
 from flow2onnx.targets.portable_forms import portable_forms
 from flow2onnx.targets.run_time_checks import expand_checks
 from flow2onnx.targets.served import BeyondReleases
 from flow2onnx.targets.shared_weights import store_shared_weights_once
 from flow2onnx.targets.target import Target
-from flow2onnx.translate.problems import Refusal
 
 
 def lower(b: Builder, target: Target) -> None:
@@ -70,7 +70,7 @@ def _close_gaps_or_refuse(b: Builder, target: Target) -> None:
     This is a walk of its own, so that no workaround for onnxruntime's accuracy undoes one of those rules.
     If leaving out optional releases may help (see `releases.py`), this raises `BeyondReleases` instead.
     """
-    from flow2onnx.targets.obstacles import refuse_obstacles
+    from flow2onnx.targets.obstacles import gaps_left, note_warnings, refuse_obstacles
 
     b.target = target
     b.folds_weights = True
@@ -78,15 +78,19 @@ def _close_gaps_or_refuse(b: Builder, target: Target) -> None:
         for prepare in target.passes.before_rules:
             prepare(b)
         Rules(for_older_opsets, target.rules)(b)
-        refuse_obstacles(b.model, target)
-    except UnsupportedError as error:
-        if releases := _optional_releases_to_blame(b.model, target, error):
+        gaps = gaps_left(b.model, target)
+    except UnsupportedError as error:  # a rule has given up, and left the graph half rewritten
+        if releases := _optional_releases_to_blame(target, ()):
             raise BeyondReleases(releases) from error
         raise
+    if gaps and (releases := _optional_releases_to_blame(target, [each.gap for each in gaps])):
+        raise BeyondReleases(releases)
+    refuse_obstacles(b.model, gaps)
+    note_warnings(b.model, target)
 
 
-def _optional_releases_to_blame(model: Model, target: Target, error: UnsupportedError) -> frozenset[str]:
-    """Return the optional releases without which the model may be lowered after all.
+def _optional_releases_to_blame(target: Target, gaps: Iterable[Gap]) -> frozenset[str]:
+    """Return the optional releases without which the model may be lowered after all, as "NAME:VERSION".
 
     Those are the ones that have gaps left. If none has, they are all suspect, since a rule that closed one of
     their gaps may have made the node at which another release fails.
@@ -95,18 +99,10 @@ def _optional_releases_to_blame(model: Model, target: Target, error: Unsupported
     given up because of a rewrite that only the other needs. The result is the first of these that is not
     empty: the editions with gaps, the numbered releases with gaps, all numbered releases, all editions.
     """
-    optional = {name: limits for served in target.served for name, limits in served.optional.items()}
-    editions = frozenset(name for name in optional if not numbers_of(name.partition(":")[2]))
-    suspects = frozenset(optional) - editions or editions
-    if not isinstance(error, Refusal):  # a rule has given up, and left the graph half rewritten
-        return suspects
-
-    def has_gaps(limit: Limit) -> bool:
-        of_nodes = (gap for node in model.graph.walk() for gap in limit.gaps(node))
-        return any(limit.model_gaps(model, target.allowances)) or any(of_nodes)
-
-    with_gaps = frozenset(name for name, limits in optional.items() if any(map(has_gaps, limits)))
-    return with_gaps & editions or with_gaps or suspects
+    optional = {release for served in target.served for release in served.optional}
+    editions = {release for release in optional if release.is_edition}
+    with_gaps = optional & {gap.release for gap in gaps}
+    return frozenset(map(str, with_gaps & editions or with_gaps or optional - editions or editions))
 
 
 def _give_outputs_their_own_nodes(b: Builder, graph: Graph) -> None:

@@ -5,11 +5,14 @@ whether fixed input shapes would lift the gap, since that is a flag and not a ch
 """
 
 from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.ir import Model, Node, Value, dims
 from flow2onnx.ir.dtypes import FLOAT64
 from flow2onnx.ir.edits import dependencies
+from flow2onnx.ir.graph import Origin
 from flow2onnx.targets.allowances import ALLOW_FLOAT32
 from flow2onnx.targets.limits import Gap
 from flow2onnx.targets.target import Target
@@ -22,23 +25,46 @@ NOT_BY_SHAPES = "fixed input shapes would not lift this"
 _CUT = "end the model before this op with --outputs, or drop the --target"
 
 
-def refuse_obstacles(model: Model, target: Target) -> None:
-    """Raise one error for all the gaps that are left. If there are none, note the target's warnings."""
-    obstacles = []
-    for origin, gap in target.model_gaps(model):
-        is_due_to_shapes = Trait(Kind.DYNAMIC_SHAPES) in gap.traits
-        usual = _by_fixed_shapes(model, "would") if is_due_to_shapes else f"{NOT_BY_SHAPES}: {_CUT}"
-        error = UnsupportedError(f"{gap.reason}; {gap.way_out or usual}")
-        obstacles.append(Obstacle(origin.op, origin.name, error))
+class GapLeft(NamedTuple):
+    """A gap that no rule has closed, and where it is."""
+
+    origin: Origin  # as the refusal names the place
+    node: Node | None  # None for a gap of the model as a whole
+    gap: Gap
+
+
+def gaps_left(model: Model, target: Target) -> list[GapLeft]:
+    """Return all gaps of the model. A gap that several releases have comes once for each."""
+    found = [GapLeft(origin, None, gap) for origin, gap in target.model_gaps(model)]
     for node in model.graph.walk():
         for gap in target.gaps(node):
-            error = UnsupportedError(f"{gap.reason}; {_way_out(model, node, gap)}")
-            obstacles.append(Obstacle(node.origin.op or node.op, node.origin.name or node.output.name, error))
+            origin = Origin(node.origin.name or node.output.name, node.origin.op or node.op)
+            found.append(GapLeft(origin, node, gap))
+    return found
+
+
+def refuse_obstacles(model: Model, gaps: Sequence[GapLeft]) -> None:
+    """Raise one error for all these gaps, if there are any.
+
+    A gap that several releases of a runtime have is told once, in the words of the oldest.
+    """
+    alike: dict[Hashable, list[GapLeft]] = defaultdict(list)
+    for each in gaps:
+        gap = each.gap
+        same = (gap.release.runtime, gap.what or gap.reason) if gap.release else gap
+        alike[each.origin, each.node, same].append(each)
+    obstacles = []
+    for (origin, node, gap), *others in alike.values():
+        # A reason that is the same for two releases names neither.
+        later = [each.gap.release for each in others if each.gap.reason != gap.reason]
+        versions = ", ".join(dict.fromkeys(release.version for release in later if release))
+        reason = f"{gap.reason} (the same goes for {versions})" if versions else gap.reason
+        error = UnsupportedError(f"{reason}; {_way_out(model, node, gap)}")
+        obstacles.append(Obstacle(origin.op, origin.name, error))
     raise_if_blocked([Blocked(*obstacles)])
-    _note_warnings(model, target)
 
 
-def _note_warnings(model: Model, target: Target) -> None:
+def note_warnings(model: Model, target: Target) -> None:
     """Add one note for each distinct warning. It names the first source node, and counts the others."""
     names_by_reason: dict[str, list[str]] = defaultdict(list)
     for node in model.graph.walk():
@@ -51,10 +77,13 @@ def _note_warnings(model: Model, target: Target) -> None:
         model.notes.append(f"{reason} (at {first!r}{more})")
 
 
-def _way_out(model: Model, node: Node, gap: Gap) -> str:
-    """Return what the user can do about a gap at `node`."""
+def _way_out(model: Model, node: Node | None, gap: Gap) -> str:
+    """Return what the user can do about a gap at `node`, or one of the model as a whole."""
     if gap.way_out:
         return gap.way_out
+    if node is None:
+        is_due_to_shapes = Trait(Kind.DYNAMIC_SHAPES) in gap.traits
+        return _by_fixed_shapes(model, "would") if is_due_to_shapes else f"{NOT_BY_SHAPES}: {_CUT}"
     if gap.is_of_type and element_type(node) == FLOAT64:
         return ALLOW_FLOAT32
     if _has_dynamic_inputs(model) and _is_due_to_dynamic_shapes(node, gap):

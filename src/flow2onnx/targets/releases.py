@@ -14,17 +14,20 @@ in the place of a version: `tensorrt:rtx` writes for that edition alone, `tensor
 plain `tensorrt` treats it as optional.
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from flow2onnx.builder.schemas import Schema
 from flow2onnx.errors import UsageError
-from flow2onnx.ir import Model
+from flow2onnx.ir import Model, Node
+from flow2onnx.ir.dtypes import DType
 from flow2onnx.ir.graph import Origin
 from flow2onnx.runtimes.versions import is_release, numbers_of
 from flow2onnx.targets.allowances import Allowances
-from flow2onnx.targets.limits import Gap, Limit
+from flow2onnx.targets.limits import Gap, Limit, RuntimeRelease
 from flow2onnx.targets.served import Served
 from flow2onnx.targets.target import Target
+from flow2onnx.targets.traits import Trait
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,10 @@ class LastOpset(Limit):
     def model_gaps(self, model: Model, allowances: Allowances) -> Iterator[tuple[Origin, Gap]]:
         if model.opset > self.opset:
             reason = f"{self.label} ends at opset {self.opset}, and the file would have {model.opset}"
-            yield Origin(model.name, "model"), Gap(reason, self._way_out(model))
+            yield (
+                Origin(model.name, "model"),
+                Gap(reason, self._way_out(model), what="ends at an earlier opset"),
+            )
 
     def _way_out(self, model: Model) -> str:
         """Return the advice for the refusal: first a later release that loads the opset, then a lower opset.
@@ -52,6 +58,29 @@ class LastOpset(Limit):
         return f"{other_target}; or, if you chose that opset yourself, pass --opset {self.opset}"
 
 
+class _OfRelease(Limit):
+    """A limit of one release, whose gaps say which release that is."""
+
+    def __init__(self, limit: Limit, release: RuntimeRelease) -> None:
+        self._limit = limit
+        self._release = release
+        self.can_refuse = limit.can_refuse
+        self.is_measured = limit.is_measured
+
+    def gaps(self, node: Node) -> list[Gap]:
+        return [gap._replace(release=self._release) for gap in self._limit.gaps(node)]
+
+    def model_gaps(self, model: Model, allowances: Allowances) -> Iterator[tuple[Origin, Gap]]:
+        for origin, gap in self._limit.model_gaps(model, allowances):
+            yield origin, gap._replace(release=self._release)
+
+    def supports(self, schema: Schema, dtype: DType | None) -> bool:
+        return self._limit.supports(schema, dtype)
+
+    def allows(self, op: str, dtype: DType | None, traits: Iterable[Trait]) -> bool:
+        return self._limit.allows(op, dtype, traits)
+
+
 @dataclass(frozen=True)
 class Releases:
     """A runtime with its known releases. The `name` of each release's target is its version."""
@@ -62,6 +91,8 @@ class Releases:
     editions: Sequence[Target] = ()
     # A fixed target for plain `--target NAME`. If it is None, that flag writes for all releases it can.
     without_version: Target | None = None
+    # By version, what a release adds only if it is the oldest that a file serves, as that covers the others.
+    if_oldest: Mapping[str, Target] = field(default_factory=dict)
 
     def target(self, version: str, left_out: Collection[str], opset: int | None) -> Target:
         """Return the target for `--target NAME:VERSION`. An empty version stands for `--target NAME`.
@@ -73,16 +104,18 @@ class Releases:
         if self.without_version and not version:
             return self.without_version
         chosen = self._named(version) if version else self._within_reach(left_out, opset)
-        chosen = [self._with_last_opset(each) for each in chosen]
+        if addition := self.if_oldest.get(chosen[0].name):
+            chosen[0] = replace(addition.combined(chosen[0]), name=chosen[0].name)
+        chosen = [self._with_labelled_gaps(self._with_last_opset(each)) for each in chosen]
         optional = [each for each in chosen if not version and each.name != self.releases[-1].name]
-        oldest, *later = (each.name for each in chosen)
+        oldest = chosen[0].name
         served = Served(
             self.common.name,
             self.title,
-            releases=(oldest, *(name for name in later if not numbers_of(name))),
+            releases=(oldest, *(each.name for each in chosen[1:] if self._release_of(each).is_edition)),
             asked=version,
             runners=self.common.runners,
-            optional={self._key(each): tuple(each.all_limits) for each in optional},
+            optional=tuple(map(self._release_of, optional)),
         )
         target = replace(self.common, served=(served,), notes=self._notes(version, oldest))
         for each in chosen:
@@ -94,8 +127,17 @@ class Releases:
         """The versions of all releases, from the oldest to the newest, and then those of the editions."""
         return [each.name for each in (*self.releases, *self.editions)]
 
+    def _release_of(self, release: Target) -> RuntimeRelease:
+        is_edition = any(release.name == each.name for each in self.editions)
+        return RuntimeRelease(self.common.name, release.name, is_edition)
+
     def _key(self, release: Target) -> str:
-        return f"{self.common.name}:{release.name}"
+        return str(self._release_of(release))
+
+    def _with_labelled_gaps(self, release: Target) -> Target:
+        """Return the release with limits whose gaps name it."""
+        label = self._release_of(release)
+        return replace(release, limits=tuple(_OfRelease(limit, label) for limit in release.all_limits))
 
     def _with_last_opset(self, release: Target) -> Target:
         """Return the release with a limit that refuses an opset above its last one, if it has a last one."""

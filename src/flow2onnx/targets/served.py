@@ -3,12 +3,12 @@
 A file *serves* a release if that release runs it. `releases.py` decides which ones a file has to serve.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.ir import Model
-from flow2onnx.targets.limits import Limit
+from flow2onnx.targets.limits import RuntimeRelease
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,7 @@ class Served:
     releases: tuple[str, ...]
     asked: str = ""  # the version that the user named, if any
     runners: tuple[str, ...] = ()  # those modules of `Target.runners` that run a file in this runtime
-    # The releases that the file is to serve only if it can, each as "NAME:VERSION" with its limits.
-    optional: Mapping[str, tuple[Limit, ...]] = field(default_factory=dict)
+    optional: tuple[RuntimeRelease, ...] = ()  # the releases that the file is to serve only if it can
     # Computes `releases` for the report from the lowered model, as the default target does for onnxruntime.
     # It returns () if it cannot tell, as for a model with custom ops.
     find_releases: Callable[[Model], tuple[str, ...]] | None = None

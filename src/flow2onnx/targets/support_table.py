@@ -58,6 +58,10 @@ class SupportTable(Limit):
         """The row of each op that was probed."""
         return {op: _row_from_json(row) for op, row in json.loads(self.path.read_bytes())["ops"].items()}
 
+    def _gap(self, what: str, way_out: str = "", **blame: Any) -> Gap:
+        """Return the gap whose reason is the runtime's name, followed by `what`."""
+        return Gap(f"{self.runtime} {what}", way_out, what=what, **blame)
+
     def supports(self, schema: Schema, dtype: DType | None) -> bool:
         """Tell whether the plainest form of the op runs on this type."""
         return self.allows(schema.op, dtype, ())
@@ -75,20 +79,20 @@ class SupportTable(Limit):
             return
         row = self.rows.get(node.op)
         if row is None:
-            yield Gap(f"{self.runtime} is not known to run ONNX's {node.op}")
+            yield self._gap(f"is not known to run ONNX's {node.op}")
             return
         present = traits_of(node) if row.gaps else frozenset()
         for blamed, outcome in row.gaps.items():
             if blamed <= present:
                 verb = "cannot run" if outcome == FAILS else "gives wrong results for"
                 form = f" with {describe(blamed)}" if blamed else ""
-                yield Gap(f"{self.runtime} {verb} ONNX's {node.op}{form}", traits=blamed)
+                yield self._gap(f"{verb} ONNX's {node.op}{form}", traits=blamed)
         # Another type would not help an op that fails in any form, and a Loop or an If only hands values on.
         if frozenset() in row.gaps or node.subgraphs:
             return
         dtype = element_type(node)
         if dtype is not UNKNOWN and type_name(dtype) not in row.types:
-            yield Gap(f"{self.runtime} cannot run ONNX's {node.op} on {type_name(dtype)}", is_of_type=True)
+            yield self._gap(f"cannot run ONNX's {node.op} on {type_name(dtype)}", is_of_type=True)
 
     def model_gaps(self, model: Model, allowances: Allowances) -> Iterator[tuple[Origin, Gap]]:
         """Yield a gap for each input that the runtime cannot take, and each output that it cannot give.
@@ -99,7 +103,7 @@ class SupportTable(Limit):
             origin = Origin(x.name, "input")
             if x.known_shape is None and not x.type_proto:
                 way_out = f"give its shape, as in --inputs '{x.name}[-1,-1,3]'"
-                yield origin, Gap(f"{self.runtime} needs the rank of each input", way_out)
+                yield origin, self._gap("needs the rank of each input", way_out)
             elif x.dtype is not UNKNOWN and not self.allows("Cast", x.dtype, ()):
                 yield origin, self._gap_of_type(x, "--inputs")
         for name, y in zip(model.output_names, model.graph.outputs):
@@ -115,7 +119,7 @@ class SupportTable(Limit):
     def _gap_of_type(self, value: Value, flag: str) -> Gap:
         """Return the gap for an input or output of a type that the runtime lacks. `flag` cuts it off."""
         way_out = f"{NOT_BY_SHAPES}: cut the model at a tensor of another type with {flag}"
-        return Gap(f"{self.runtime} has no tensors of type {type_name(value.dtype)}", way_out)
+        return self._gap(f"has no tensors of type {type_name(value.dtype)}", way_out)
 
 
 def support_table(name: str) -> SupportTable:

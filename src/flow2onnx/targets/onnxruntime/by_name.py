@@ -60,10 +60,14 @@ def _target_of(release: Release) -> Target:
     """
     if release.version == NEWEST:
         return Target(release.version)
+    passes = Passes(before_rules=(Rules(_EDGE_RULES[release.version], missing_kernels),))
+    return Target(release.version, passes=passes, max_opset=release.last_opset)
+
+
+def _target_as_oldest(release: Release) -> Target:
+    """Return what a release adds if it is the oldest to serve. What it can load and run, later ones can."""
     older = _OlderRelease(release)
-    rules = Rules(_EDGE_RULES[release.version], missing_kernels)
-    passes = Passes(before_rules=(older.fit_imported_file, rules))
-    return Target(release.version, limits=(older,), passes=passes, max_opset=release.last_opset)
+    return Target(release.version, limits=(older,), passes=Passes(before_rules=(older.fit_imported_file,)))
 
 
 ONNXRUNTIME_RELEASES = Releases(
@@ -71,4 +75,5 @@ ONNXRUNTIME_RELEASES = Releases(
     common=Target("onnxruntime"),
     releases=[_target_of(release) for release in RELEASES],
     without_version=Target("onnxruntime"),
+    if_oldest={release.version: _target_as_oldest(release) for release in RELEASES[:-1]},
 )
