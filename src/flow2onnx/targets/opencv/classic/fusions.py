@@ -16,11 +16,10 @@ def prevent_faulty_fusions(b: Builder) -> None:
     for layer in [node for node in graph.nodes if _has_faulty_fusion(node)]:
         y = layer.output
         consumers = list(y.consumers)
-        b.origin = layer.origin
+        shape = b.const([dim if isinstance(dim, int) else 0 for dim in y.shape], INT64)
         with b.inside(graph), b.as_written():
-            barrier = b.op(
-                "Reshape", y, b.const([dim if isinstance(dim, int) else 0 for dim in y.shape], INT64)
-            )
+            b.origin = layer.origin
+            barrier = b.op("Reshape", y, shape)
         for consumer in consumers:
             consumer.set_input(consumer.inputs.index(y), barrier)
     sort_nodes(graph)
