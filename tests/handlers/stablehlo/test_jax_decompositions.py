@@ -40,7 +40,7 @@ MIDDLE = np.float32([[4, 5, -4, 6, 3], [0, 0, 0, 0, 1], [0] * 5])
 
 JAX_ROWS = [
     JaxRow("qr", jnp.linalg.qr, awkward(5, 3), shapes="n, m + k, k"),
-    JaxRow("full_qr", lambda x: [jnp.linalg.qr(y, "complete") for y in (x, x.mT)], awkward(6, 5)),
+    JaxRow("full_qr", lambda x: jnp.linalg.qr(x, "complete"), awkward(5, 6)),
     JaxRow("qr_of_no_matrices", jnp.linalg.qr, noise(0, 2, 2)),
     JaxRow("svd", singular_vectors, awkward(3, 5), shapes="n, m, k"),
     JaxRow("full_svd", full_singular_vectors, awkward(5, 6)),

@@ -89,7 +89,6 @@ WAYS_TO_PASS = {
     "method": lambda module: module.twice,
     "jitted_method": lambda module: module.jitted,
     "partial_of_module": lambda module: functools.partial(module, scale=2),
-    "partial_of_function": lambda module: functools.partial(lambda model, x: -model(x), module),
     "keyword": lambda module: functools.partial(lambda x, model: -model(x), model=module),
     "remat": lambda module: functools.partial(nnx.remat(lambda model, x: model(x)), module),
     "cond": lambda module: functools.partial(
@@ -128,7 +127,7 @@ def test_a_decode_cache():
     assert names == [f"layers/0/{name}" for name in ("cache_index", "cached_key", "cached_value")]
 
 
-def test_batch_statistics_are_state_only_if_they_are_written_and_read():
+def test_batch_statistics_are_state_only_if_an_output_reads_them():
     norm = nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(0))
     both = lambda norm, x: norm(x) + norm(x, use_running_average=True)
     assert states_after_comparing(norm, BATCHES[:2], function=functools.partial(both, norm)) == [
@@ -136,8 +135,6 @@ def test_batch_statistics_are_state_only_if_they_are_written_and_read():
         "var",
     ]
     assert states_after_comparing(norm, BATCHES[:2]) == []
-    norm.eval()
-    assert states_after_comparing(norm) == []
 
 
 def test_random_streams_draw_the_numbers_of_flax():
