@@ -16,10 +16,11 @@ import numpy as np
 
 from flow2onnx.builder import op_kinds
 from flow2onnx.builder.constants import byte_size, element_count
+from flow2onnx.builder.low_rank import merged_weight
 from flow2onnx.builder.numpy_kernels import KERNELS, is_numeric_cast, run_kernel
-from flow2onnx.builder.value_pool import ValuePool
+from flow2onnx.builder.value_pool import FEWEST_LAZY_ELEMENTS, ValuePool
 from flow2onnx.ir import Node, Value
-from flow2onnx.ir.dtypes import UNKNOWN, Array
+from flow2onnx.ir.dtypes import INT64, UNKNOWN, Array
 
 # Has the target's runtime compute a node whose inputs are constants. Gives None if it cannot.
 _EvaluateInRuntime = Callable[[Node], list[Array] | None]
@@ -31,8 +32,7 @@ _ALLOWANCE_BYTES = 2**16
 _CHEAP_OP_ALLOWANCE_BYTES = 1024  # for `_CHEAP_OPS`, whose folding spares the runtime little work
 _CHEAP_OPS = frozenset({"Cast", "ConstantOfShape", "Expand", "Tile"})
 # These cannot fail, so a large result need not be computed until it is written.
-_LAZY_OPS = frozenset({"Add", "Cast", "Mul", "Neg", "Reshape", "Squeeze", "Sub", "Transpose", "Unsqueeze"})
-_FEWEST_LAZY_ELEMENTS = 2**14
+_LAZY_OPS = frozenset("Add Cast Concat Max Min Mul Neg Reshape Slice Squeeze Sub Transpose Unsqueeze".split())
 _LONGEST_FOLD_CHAIN = 16  # each use of a lazy constant computes the whole chain of folds behind it
 _MOST_ELEMENTS_FOR_RUNTIME = 2**22  # larger inputs are not handed to the target's runtime
 
@@ -50,7 +50,8 @@ def fold(b: ValuePool, node: Node, in_runtime: _EvaluateInRuntime) -> list[Value
 
     operands = node.operands
     if not all(value.is_const for value in operands):
-        return None
+        merged = merged_weight(b, node) if node.op == "Add" else None
+        return [merged] if merged else None
     if node.op == "DequantizeLinear":  # folding it would undo the quantization of a weight
         return None
     has_weight = any(b.is_weight(value) for value in operands)
@@ -91,13 +92,21 @@ def _inferred_array(value: Value) -> Array | None:
 
 def _byte_budget(node: Node) -> float:
     """Return how many bytes the folded outputs of `node` may take up together."""
-    allowance = _CHEAP_OP_ALLOWANCE_BYTES if node.op in _CHEAP_OPS else _ALLOWANCE_BYTES
+    allowance = (
+        _CHEAP_OP_ALLOWANCE_BYTES if node.op in _CHEAP_OPS or _repeats_rows(node) else _ALLOWANCE_BYTES
+    )
     return min(allowance + _MOST_GROWTH * sum(map(byte_size, node.operands)), _MOST_FOLDED_BYTES)
+
+
+def _repeats_rows(node: Node) -> bool:
+    """Tell whether a node spreads a matrix out by a vector of indices, as for the scales of groups."""
+    return node.op == "Gather" and node[0].rank == 2 and node[1].rank == 1 and node[0].dtype != INT64
 
 
 def _can_be_lazy(node: Node) -> bool:
     """Tell whether the node's result is large, and NumPy is certain to compute it when it is asked for."""
-    if node.op not in _LAZY_OPS or element_count(node.output) < _FEWEST_LAZY_ELEMENTS:
+    is_safe = node.op in _LAZY_OPS or (node.op == "Div" and node.output.dtype.kind == "f")
+    if not is_safe or element_count(node.output) < FEWEST_LAZY_ELEMENTS:
         return False
     if node.op == "Cast":
         return len(node.attrs) == 1 and is_numeric_cast(node[0].dtype, node.output.dtype)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from flow2onnx.ir import Value
-from flow2onnx.ir.dtypes import FLOAT32, INT64, STRING, Array, DType
+from flow2onnx.ir.dtypes import FLOAT32, INT64, STRING, Array, DType, bit_width
 
 _SAMPLED_ELEMENTS = 64  # the fingerprint of a large array holds this many from each end
 _MOST_ELEMENTS_IN_FINGERPRINT = 256  # up to this size it holds the whole array
@@ -47,8 +47,8 @@ def element_count(value: Value) -> int:
 
 
 def byte_size(value: Value) -> int:
-    """Return the bytes that the elements of `value` take up in memory, counted as `element_count` does."""
-    return element_count(value) * value.dtype.itemsize
+    """Return the bytes that the elements of `value` take up in a file, counted as `element_count` does."""
+    return -(-element_count(value) * bit_width(value.dtype) // 8)
 
 
 def fingerprint(array: Array) -> Hashable:

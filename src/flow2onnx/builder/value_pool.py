@@ -1,6 +1,7 @@
 """Making values: constants, each stored once, and tensors with a fresh symbol for each unknown dim."""
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import cast
 
 import numpy as np
@@ -8,10 +9,11 @@ import numpy as np
 from flow2onnx.builder import constants
 from flow2onnx.ir import Value
 from flow2onnx.ir.dims import Dim, Expr, Shape, symbol
-from flow2onnx.ir.dtypes import DType
+from flow2onnx.ir.dtypes import Array, DType
 from flow2onnx.ir.graph import NodeFactory, Operand
 
 _WEIGHT_ELEMENTS = 256  # a constant of at least this size counts as a weight
+FEWEST_LAZY_ELEMENTS = 2**14
 
 
 class ValuePool:
@@ -25,6 +27,9 @@ class ValuePool:
         self.folds_weights = True  # whether constant folding computes ops on weights too
         self._symbol_count = 0
         self._constants: dict[Hashable, list[Value]] = {}  # by the fingerprint of their arrays
+        self._computed: dict[Hashable, Value] = {}
+        # For each weight that a low-rank update was merged into: that update, and the sum.
+        self.merged_weights: dict[Value, tuple[Value, Value]] = {}
 
     def const(self, literal: Operand, dtype: DType | None = None, name: str = "") -> Value:
         """Return a constant that holds `literal`. A `Value` is returned as it is, whatever its type.
@@ -42,6 +47,32 @@ class ValuePool:
         value.load = lambda: array
         candidates.append(value)
         return value
+
+    def computed(
+        self,
+        function: Callable[..., Array],
+        constants: Sequence[Value],
+        dtype: DType,
+        shape: Shape,
+        *settings: Hashable,
+    ) -> Value:
+        """Return the constant `function(*arrays of the constants, *settings)`, of this type and shape.
+
+        This is for what no ONNX op folds. A large result is lazy: it is computed whenever it is read.
+        """
+
+        def load() -> Array:
+            with np.errstate(all="ignore"):
+                return np.asarray(function(*(each.array() for each in constants), *settings), dtype)
+
+        name = constants[0].name
+        if math.prod(cast("tuple[int, ...]", shape)) < FEWEST_LAZY_ELEMENTS:
+            return self.const(load(), name=name)
+        key = function, *constants, *settings
+        if key not in self._computed:
+            self._computed[key] = self.value(dtype, shape, name)
+            self._computed[key].load = load
+        return self._computed[key]
 
     def value(self, dtype: DType, shape: Sequence[Dim | None] | None, name: str = "") -> Value:
         """Return a new value that belongs to no node or graph yet. A dim of None is unknown."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flow2onnx.builder import Builder
+from flow2onnx.builder.numpy_kernels import KERNELS
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.formulas.elementwise import cases, has_sign_bit
 from flow2onnx.ir import Value
@@ -54,6 +55,8 @@ def bitwise(op: str, b: Builder, x: Value, y: Value) -> Value:
     Where that op is not available, the operands are split into single bits, whose products are the bits that
     both have set. All three results follow from those.
     """
+    if x.is_const and y.is_const:
+        return _of_constants(b, KERNELS[op], x, y)
     if op == "BitwiseAnd" and x.dtype.kind == "i" and y is b.const(np.iinfo(x.dtype).min, x.dtype):
         # The mask is the sign bit alone, so a comparison is enough.
         return b.where(x < 0, y, 0)
@@ -61,6 +64,12 @@ def bitwise(op: str, b: Builder, x: Value, y: Value) -> Value:
         return b.op(op, x, y)
     shared = (digits(b, x, 1) * digits(b, y, 1)) @ _place_values(x.dtype, 1)
     return _FROM_SHARED[op](x, y, b.cast(shared, x.dtype))
+
+
+def _of_constants(b: Builder, function: Callable[..., Array], x: Value, y: Value) -> Value:
+    """Apply a function of NumPy to two constants. Keras unpacks its 4-bit weights with bit operations."""
+    shape = np.broadcast_shapes(x.static_shape or (), y.static_shape or ())
+    return b.computed(function, [x, y], x.dtype, shape)
 
 
 def invert(b: Builder, x: Value) -> Value:
@@ -89,6 +98,8 @@ def right_shift(b: Builder, x: Value, count: Value) -> Value:
 
     BitShift always fills up with zeros. So a negative number is inverted, shifted, and inverted again.
     """
+    if x.is_const and count.is_const:
+        return _of_constants(b, np.right_shift, x, b.const(count.array().clip(0, 8 * x.dtype.itemsize - 1)))
     if x.dtype.kind == "u":
         return _shifted(b, x, count, "RIGHT")
     not_negative = b.op("Max", x, invert(b, x))

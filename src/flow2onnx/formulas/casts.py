@@ -9,6 +9,7 @@ import numpy as np
 from flow2onnx.builder import Builder
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.formulas.complex_values import Complex, as_complex, equals_zero
+from flow2onnx.formulas.rounding import widened
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import BOOL, Array, DType
 
@@ -19,7 +20,7 @@ def source_constant(b: Builder, array: Array) -> Value | Complex:
         raise UnsupportedError("a constant that is no plain tensor is not supported")
     if array.dtype.kind == "c":
         return Complex(b.const(array.real.copy()), b.const(array.imag.copy()), is_real=not array.imag.any())
-    return b.const(array, name=b.origin.name)
+    return widened(b, b.const(array, name=b.origin.name))
 
 
 def cast_real(b: Builder, x: Value, dtype: DType) -> Value | Complex:

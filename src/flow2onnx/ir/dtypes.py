@@ -63,7 +63,7 @@ def from_onnx_code(code: int) -> DType:
 @cache
 def schema_name(dtype: DType) -> str:
     """Return the name that ONNX's op schemas use for `dtype`, such as "double" for float64."""
-    name = dtype.name
+    name = dtype.name.replace("_", "")  # as in float8_e5m2
     return _SCHEMA_NAMES.get(name, name)
 
 
@@ -81,4 +81,48 @@ def is_float(dtype: DType) -> bool:
 
 def is_packed(dtype: DType) -> bool:
     """Tell whether an ONNX file packs the elements of this type into less than a byte each."""
-    return dtype.name.startswith(("int4", "uint4", "float4", "int2", "uint2", "float6"))
+    return is_narrow(dtype) and dtype.name.startswith(("int4", "uint4", "float4", "int2", "uint2", "float6"))
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Tell whether `dtype` is bfloat16, a float of 8 bits or fewer, or an integer of less than a byte.
+
+    NumPy itself has none of these. The package ml_dtypes adds them.
+    """
+    return dtype.type.__module__.startswith("ml_dtypes")
+
+
+def narrow_type(name: str) -> DType:
+    """Return a narrow type by its name. Its package is slow to import, so that happens only here."""
+    import ml_dtypes
+
+    dtype: DType = np.dtype(getattr(ml_dtypes, name))
+    return dtype
+
+
+def wide_type(dtype: DType) -> DType:
+    """Return the type that computes in place of a narrow one: float32, int8 or uint8. Any other stays."""
+    if not is_narrow(dtype):
+        return dtype
+    if "float" in dtype.name:
+        return FLOAT32
+    return np.dtype(np.uint8 if dtype.name.startswith("u") else np.int8)
+
+
+def wide_array(array: Array) -> Array:
+    """Return an array of a narrow type in its wide type. Any other array stays as it is."""
+    return array.astype(wide_type(array.dtype)) if is_narrow(array.dtype) else array
+
+
+def narrow_limits(dtype: DType) -> Any:
+    """Return what `numpy.finfo` or `numpy.iinfo` would, for a narrow type."""
+    import ml_dtypes
+
+    limits: Any = ml_dtypes.finfo if wide_type(dtype) == FLOAT32 else ml_dtypes.iinfo
+    return limits(dtype)
+
+
+@cache
+def bit_width(dtype: DType) -> int:
+    """Return how many bits an element takes in an ONNX file."""
+    return int(narrow_limits(dtype).bits) if is_packed(dtype) else 8 * dtype.itemsize

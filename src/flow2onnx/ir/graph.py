@@ -368,6 +368,7 @@ class Model:
     input_defaults: dict[Value, Value] = field(default_factory=dict)  # the initializer of an optional input
     # The state that a caller feeds back: for each such input's name, the output that has its next value.
     states: dict[str, str] = field(default_factory=dict)
+    narrow_types: set[DType] = field(default_factory=set)  # the source's, such as bfloat16, which we widen
     metadata: dict[str, str] = field(default_factory=dict)  # the file's `metadata_props`
     fixed_shapes_flag: str = ""  # an `--inputs` that would fix the source's shapes, as an example in messages
     # Pairs of dims that an op of the source demands to be equal, where the ONNX ops for it would broadcast.

@@ -15,7 +15,7 @@ from flow2onnx.builder.constants import byte_size
 from flow2onnx.builder.schemas import schema_at, versions
 from flow2onnx.ir import Graph, Model, Node, Value
 from flow2onnx.ir.dims import Dim
-from flow2onnx.ir.dtypes import STRING, UNKNOWN, Array, DType, is_packed, onnx_code
+from flow2onnx.ir.dtypes import STRING, UNKNOWN, Array, DType, onnx_code
 from flow2onnx.ir.graph import RawAttribute
 from flow2onnx.ir.names import OMITTED, UniqueNames, dim_name
 from flow2onnx.onnx_file.fields import (
@@ -31,7 +31,7 @@ from flow2onnx.onnx_file.fields import (
     TypeProto,
     ValueInfoProto,
 )
-from flow2onnx.onnx_file.streams import ByteStream, ExternalData
+from flow2onnx.onnx_file.streams import ByteStream, ExternalData, packed
 from flow2onnx.version import __version__
 
 # An imported node that no rule may touch gets this domain, which is ONNX's other name for the standard one.
@@ -101,8 +101,7 @@ def _main_graph(model: Model, placement: ExternalData | Literal["inputs"] | None
         name_and_metadata = TensorProto.name(name) + _metadata(value)
         head = _tensor_head(value.dtype, value.static_shape or ()) + name_and_metadata
         size = byte_size(value)
-        is_raw_data = value.dtype != STRING and not is_packed(value.dtype)  # the same in memory as in a file
-        if size <= _SMALL_BYTES or not is_raw_data:
+        if size <= _SMALL_BYTES or value.dtype == STRING:
             graph.append(GraphProto.initializer(_tensor(value.array()) + name_and_metadata))
         elif placement is None:
             head += TensorProto.raw_data.header(size)
@@ -267,14 +266,10 @@ def _tensor_type(value: Value, name: str, dim_labels: Mapping[str, Dim] | None) 
 
 def _tensor(array: Array) -> bytes:
     """Return a nameless TensorProto that holds `array`."""
-    if is_packed(array.dtype):
-        from onnx.numpy_helper import from_array
-
-        return from_array(array).SerializeToString()
     head = _tensor_head(array.dtype, array.shape)
     if array.dtype == STRING:
         return head + b"".join(map(TensorProto.string_data, array.flat))
-    return head + TensorProto.raw_data(array.tobytes())
+    return head + TensorProto.raw_data(packed(array).tobytes())
 
 
 def _tensor_head(dtype: DType, shape: tuple[int, ...]) -> bytes:

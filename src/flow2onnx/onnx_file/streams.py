@@ -14,7 +14,7 @@ import numpy as np
 from flow2onnx.builder.constants import byte_size
 from flow2onnx.files import release_pages
 from flow2onnx.ir import Value
-from flow2onnx.ir.dtypes import Array
+from flow2onnx.ir.dtypes import Array, bit_width, is_packed
 
 _CHUNK_BYTES = 2**22
 _RELEASED_BYTES = 2**18  # after a larger weight is written, the mapped source files leave memory
@@ -39,7 +39,7 @@ class ByteStream:
             if isinstance(part, bytes):
                 yield part
             else:
-                yield from _array_chunks(part.array())
+                yield from _array_chunks(packed(part.array()))
                 if byte_size(part) > _RELEASED_BYTES:
                     release_pages()
 
@@ -76,6 +76,27 @@ def digest(weight: Value) -> bytes:
     for chunk in ByteStream([weight]).chunks():
         hashed.update(chunk)
     return hashed.digest()
+
+
+def packed(array: Array) -> Array:
+    """Return an array whose bytes are those of `array` in a file.
+
+    Elements of less than a byte follow each other without a gap, the first in the lowest bits. So the int4
+    numbers [1, -2, 3] are the bytes [0xE1, 0x03].
+    """
+    if not is_packed(array.dtype):
+        return array
+    width = bit_width(array.dtype)
+    elements = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if 8 % width:
+        bits = np.unpackbits(elements[:, None], axis=1, count=width, bitorder="little")
+        return np.packbits(bits, bitorder="little")
+    per_byte = 8 // width
+    result = np.zeros(-(-elements.size // per_byte), np.uint8)
+    for place in range(per_byte):
+        part = elements[place::per_byte]
+        result[: part.size] |= (part & (2**width - 1)) << (place * width)
+    return result
 
 
 def _array_chunks(array: Array) -> Iterator[memoryview]:

@@ -21,9 +21,11 @@ from flow2onnx.errors import InternalError, UnsupportedError
 from flow2onnx.optimizer.clean_up import clean_up
 from flow2onnx.optimizer.control_flow import simplify_control_flow
 from flow2onnx.optimizer.fusions.activations import fuse_activations
+from flow2onnx.optimizer.fusions.adapters import merge_adapters
 from flow2onnx.optimizer.fusions.affine import fold_affine
 from flow2onnx.optimizer.fusions.attention import fuse_attention
 from flow2onnx.optimizer.fusions.dilation import fuse_dilated_convolutions
+from flow2onnx.optimizer.fusions.integer_products import fuse_integer_products
 from flow2onnx.optimizer.fusions.lookups import fold_into_lookups
 from flow2onnx.optimizer.fusions.normalization import fuse_normalizations
 from flow2onnx.optimizer.fusions.pads import fold_padding
@@ -67,6 +69,7 @@ _FOLD = Rules(
     sink_squeezes,
     fold_padding,
     fold_affine,
+    merge_adapters,
     choose_gemm,
     fuse_products,
     fuse_rearrangements,
@@ -99,6 +102,7 @@ PASSES = (
     Pass("clean up", Rules(_TIDY, raise_spelled_out_ops)),
     Pass("move quantized integers", Rules(move_integers, _TIDY)),
     Pass("fuse normalizations and activations", Rules(fuse_normalizations, fuse_activations)),
+    Pass("fuse integer products", fuse_integer_products),
     Pass("fuse recurrent layers", fuse_recurrent_layers),
     Pass("fuse dilated convolutions", Rules(fuse_dilated_convolutions, fuse_spelled_dilations)),
     # A SpaceToBatch or BatchToSpace that is left belongs to no dilated convolution.

@@ -61,7 +61,8 @@ def _to_array(tensor: Any) -> np.ndarray:
         raise UnsupportedError("the model captures a variant tensor: make that inside the function")
     if tensor.dtype.name == "string":
         return read_only(string_array(np.array(tensor.numpy(), object).flat).reshape(tensor.shape))
-    return read_only(np.asarray(tensor))
+    is_scalar = tensor.shape.rank == 0  # NumPy cannot view one of bfloat16
+    return read_only(np.asarray(tensor.numpy() if is_scalar else tensor))
 
 
 def _captured_table(name: str, handle: Any) -> list[SourceNode]:

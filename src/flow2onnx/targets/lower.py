@@ -15,6 +15,7 @@ from flow2onnx.rewrite import Rules
 from flow2onnx.rewrite.block_ops import expand_block_ops
 from flow2onnx.targets.error_function import expand_error_functions
 from flow2onnx.targets.limits import Gap
+from flow2onnx.targets.narrow_weights import store_narrow_weights
 from flow2onnx.targets.opsets import for_older_opsets, respell
 from flow2onnx.targets.portable_forms import portable_forms
 from flow2onnx.targets.run_time_checks import expand_checks
@@ -43,6 +44,7 @@ def lower(b: Builder, target: Target) -> None:
         _close_gaps_or_refuse(b, target)
     for edit in target.passes.last_edits:
         edit(b)
+    store_narrow_weights(b, target)
     write_measured_shapes(b)
     for node in b.model.graph.walk():
         if not node.domain:

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 from flow2onnx.builder import Builder
 from flow2onnx.errors import UnsupportedError
+from flow2onnx.formulas.rounding import widened
 from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import wide_type
 from flow2onnx.source.graph import Ref, SourceInput
 from flow2onnx.translate.boundary_casts import cast_at_boundary
 from flow2onnx.translate.dim_names import shapes_with_names
+from flow2onnx.translate.narrow_types import as_narrow_input
 
 
 def declare_inputs(b: Builder, inputs: Sequence[SourceInput]) -> dict[Ref, Value]:
@@ -15,12 +18,13 @@ def declare_inputs(b: Builder, inputs: Sequence[SourceInput]) -> dict[Ref, Value
 
     Return them by tensor.
     """
-    values = {given.ref: b.const(given.value) for given in inputs if given.value is not None}
+    values = {given.ref: widened(b, b.const(given.value)) for given in inputs if given.value is not None}
     fed = [given for given in inputs if given.value is None]
     for given, shape in zip(fed, shapes_with_names(fed)):
         _refuse_unfit_dtype(given)
-        declared = b.input(given.file_dtype or given.dtype, shape, given.name)
-        values[given.ref] = cast_at_boundary(b, declared, given.dtype, f"the input {given.name}")
+        declared = b.input(given.file_dtype or wide_type(given.dtype), shape, given.name)
+        value = cast_at_boundary(b, declared, wide_type(given.dtype), f"the input {given.name}")
+        values[given.ref] = as_narrow_input(b, value, given.dtype)
     return values
 
 

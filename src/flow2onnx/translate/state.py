@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from flow2onnx.builder import Builder
 from flow2onnx.errors import Flow2OnnxError, UnsupportedError
+from flow2onnx.formulas.rounding import widened
 from flow2onnx.ir import Value
 from flow2onnx.ir.liveness import needed_values
 from flow2onnx.source.calls import all_nodes
@@ -32,8 +33,9 @@ def declare_state(b: Builder, source: SourceModel, name: str, variable: Variable
     node = variable.nodes[0]
     prefix = re.sub(r"\W", "_", name)
     shape = [f"{prefix}_dim{axis}" if dim is None else dim for axis, dim in enumerate(_shape(source, node))]
-    value = b.input(node.attrs["value"].dtype, shape, name)
-    b.model.input_defaults[value] = b.const(node.attrs["value"])
+    saved = widened(b, b.const(node.attrs["value"]))
+    value = b.input(saved.dtype, shape, name)
+    b.model.input_defaults[value] = saved
     return value
 
 

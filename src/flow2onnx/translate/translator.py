@@ -34,6 +34,7 @@ from flow2onnx.translate.frames import TranslatedFrame
 from flow2onnx.translate.handler_call import call_handler
 from flow2onnx.translate.handler_choice import HandlerChoice
 from flow2onnx.translate.inputs import declare_inputs
+from flow2onnx.translate.narrow_types import translate_widely
 from flow2onnx.translate.origins import origin_of
 from flow2onnx.translate.problems import Blocked, blocked_by, raise_if_blocked
 from flow2onnx.translate.registry import Handler, handler_for, handlers_of
@@ -229,7 +230,8 @@ class _Translator:
             if handler.attributes and AT_RUN_TIME in handler.attributes:
                 flags = [each != Dependence.CONSTANTS for each in dependences]
                 node = replace(node, attrs={**node.attrs, AT_RUN_TIME: flags})
-            outputs = call_handler(self.b, handler, node, inputs, partial(_Call, self, frame, node))
+            call = partial(call_handler, self.b, handler, function_for=partial(_Call, self, frame, node))
+            outputs = translate_widely(self.b, frame.source, node, inputs, call)
         except (BrokenGraphError, InternalError):
             raise
         except Flow2OnnxError as error:

@@ -36,6 +36,7 @@ from flow2onnx.verify.models.complex_outputs import with_real_outputs
 from flow2onnx.verify.models.reference import describe_source
 from flow2onnx.verify.models.runtimes import runtime_for, start
 from flow2onnx.verify.models.target_file import TargetFile
+from flow2onnx.verify.models.unrounded import start_unrounded
 from flow2onnx.verify.replay import Replay
 from flow2onnx.verify.sample_set import SampleSet
 from flow2onnx.verify.samples.private_errors import withholding_values, without_values
@@ -71,7 +72,6 @@ class Check:
         self._requests = source.original.recorded_requests()
         self.reference.is_private = bool(self._user_feeds or (self._requests and self._requests.feeds))
         self._tolerance = self.reference.tolerance.overridden(verification.rtol, verification.atol)
-        self._noise = RoundingNoise(self.reference)
         self._source_runs = 0
 
     def __enter__(self) -> Self:
@@ -94,6 +94,7 @@ class Check:
             self._budget.preferred = self._source_process
             self._preparation = thread.submit(self._prepare)
             self._stack = stack.pop_all()
+        self._noise = RoundingNoise(reference, partial(start_unrounded, reference, self._source, self._stack))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -309,7 +310,8 @@ class Check:
 
         self.reference.progress("verifying: searching for the cause of a difference")
         try:
-            return StageSearch(self.reference, boundary, failure, self._spare_process).cause(model, replay)
+            reference = failure.reference or self.reference
+            return StageSearch(reference, boundary, failure, self._spare_process).cause(model, replay)
         except Exception as error:  # The mismatch stands, whatever keeps us from its cause.
             why = self._shareable(as_run_error(error))
             return Cause(CauseKind.UNKNOWN, f"the search for the cause failed: {why}")

@@ -210,6 +210,11 @@ def allowance_needed(name: str, actual: Array, expected: Array, tolerance: Toler
     return float(np.max(_allowance(name, expected, tolerance, spread), initial=0, where=needs_spread))
 
 
+def spread_for_allowance(gaps: Array) -> Array:
+    """Return the spread that allows a value to be off by its entry of `gaps`, and by their median."""
+    return np.asarray(gaps / _ALLOWED_SPREADS)
+
+
 def spread_of(base: Array, neighbours: Sequence[Array]) -> Array | None:
     """Return the spread of an output: how far each value of `base` is from the furthest of `neighbours`.
 

@@ -91,8 +91,10 @@ def test_an_op_of_onnxruntime_extensions_is_refused():
 
 
 def test_a_type_that_javascript_lacks_is_refused():
-    save(lambda x: tf.cast(x, tf.bfloat16), tf.TensorSpec([3]))
-    assert "onnxruntime-web has no tensors of type bfloat16" in one_line(refusal("model", *WEB, code=1))
+    graph = "g (float[2] x) => (bfloat16[2] y) {y = Cast<to=16>(x)}"
+    onnx.save(parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {graph}'), "model.onnx")
+    message = one_line(refusal("model.onnx", *WEB, code=1, command=optimize.COMMAND))
+    assert "onnxruntime-web has no tensors of type bfloat16" in message
 
 
 def test_an_output_that_is_no_tensor_is_refused():

@@ -39,7 +39,7 @@ MESSAGES = {
     "TensorProto": """dtype:1:DataType tensor_shape:2:TensorShapeProto tensor_content:4:bytes
         float_val:5:*float double_val:6:*double int_val:7:*int32 string_val:8:*bytes scomplex_val:9:*float
         int64_val:10:*int64 bool_val:11:*bool dcomplex_val:12:*double half_val:13:*int32
-        uint32_val:16:*uint32 uint64_val:17:*uint64""",
+        uint32_val:16:*uint32 uint64_val:17:*uint64 float8_val:18:bytes""",
     "ListValue": """s:2:*bytes i:3:*int64 f:4:*float b:5:*bool type:6:*DataType shape:7:*TensorShapeProto
         tensor:8:*TensorProto func:9:*NameAttrList""",
     "AttrValue": """list:1:|ListValue s:2:|bytes i:3:|int64 f:4:|float b:5:|bool type:6:|DataType

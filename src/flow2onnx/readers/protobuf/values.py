@@ -49,7 +49,8 @@ def _make_dtype(name: str) -> DType:
     return np.dtype(_NUMPY_NAMES.get(name, name.lower()))
 
 
-_BFLOAT16 = DATA_TYPES.index("BFLOAT16")
+# The types that the package ml_dtypes adds to NumPy, by their numbers.
+_ADDED_TYPES = {DATA_TYPES.index(name): name.lower() for name in ("BFLOAT16", *NARROW_DATA_TYPES)}
 _DTYPES = {
     number: _make_dtype(name)
     for number, name in enumerate(DATA_TYPES)
@@ -60,16 +61,17 @@ _DTYPES = {
 def decode_dtype(number: int) -> DType:
     """Return NumPy's type for TensorFlow's number of a type. A reference type counts as the type itself.
 
-    bfloat16 is not in the table, because it needs a package that is imported only on use.
+    bfloat16 and narrower types are not in the table, since their package is imported only on use.
     """
     base = number - REFERENCE if number > REFERENCE else number
     if base in _DTYPES:
         return _DTYPES[base]
-    if base == _BFLOAT16:
+    if base in _ADDED_TYPES:
         import ml_dtypes
 
-        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
+        if scalar_type := getattr(ml_dtypes, _ADDED_TYPES[base], None):
+            added: DType = np.dtype(scalar_type)
+            return added
     if base == 0:
         raise ModelError("a dtype is missing: the model is damaged, so export it again")
     if 0 < base < len(DATA_TYPES):
@@ -83,8 +85,9 @@ def decode_dtype(number: int) -> DType:
 
 def dtype_number(dtype: DType) -> int:
     """Return TensorFlow's number for a type. This is the inverse of `decode_dtype`."""
-    if dtype.name == "bfloat16":
-        return _BFLOAT16
+    for number, name in _ADDED_TYPES.items():
+        if dtype.name == name:
+            return number
     for number, known in _DTYPES.items():
         if known == dtype and known.metadata == dtype.metadata:
             return number
@@ -153,6 +156,8 @@ def decode_tensor(tensor: Message, filled: FilledConstants | None = None) -> np.
 
 def _listed_values(tensor: Message, dtype: DType) -> np.ndarray:
     """Return the values that a TensorProto lists in the field for its type, as a vector."""
+    if dtype.name.startswith(("float8", "float4")):  # It lists a byte for each float.
+        return np.frombuffer(tensor.float8_val, dtype)
     field = _VALUE_FIELDS.get(dtype.name, "int_val")
     listed = getattr(tensor, field)
     if dtype.hasobject:

@@ -29,9 +29,18 @@ _DTYPES = {
     **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "i1": "bool",
     "index": "int64",
-    "bf16": "bfloat16",
     "complex<f32>": "complex64",
     "complex<f64>": "complex128",
+}
+# The types that the package ml_dtypes adds to NumPy.
+_ADDED_DTYPES = {
+    "bf16": "bfloat16",
+    **{f"i{bits}": f"int{bits}" for bits in (2, 4)},
+    **{f"ui{bits}": f"uint{bits}" for bits in (2, 4)},
+    **{
+        f"f8{layout}": f"float8_{layout.lower()}"
+        for layout in ("E3M4", "E4M3", "E4M3B11FNUZ", "E4M3FN", "E4M3FNUZ", "E5M2", "E5M2FNUZ")
+    },
 }
 _ENUMS = (
     chlo.ComparisonDirectionAttr,
@@ -144,14 +153,15 @@ def decode_type(given: Any) -> ValueType:
         return [decode_type(given.get_type(i)) for i in range(given.num_types)]
     if stablehlo.TokenType.isinstance(given):
         return []
-    if not isinstance(given, ir.RankedTensorType) or str(given.element_type) not in _DTYPES:
+    element = str(given.element_type) if isinstance(given, ir.RankedTensorType) else ""
+    if element not in _DTYPES and element not in _ADDED_DTYPES:
         raise UnsupportedError(
             f"its StableHLO module has a value of the type {given}; export it with plain floats and integers"
         )
-    if str(given.element_type) == "bf16":
+    if element in _ADDED_DTYPES:
         import ml_dtypes  # noqa: F401 (it teaches NumPy the type, and takes a second to load)
     shape = tuple(None if dim < 0 else dim for dim in given.shape)
-    return TensorType(np.dtype(_DTYPES[str(given.element_type)]), shape)
+    return TensorType(np.dtype(_DTYPES.get(element) or _ADDED_DTYPES[element]), shape)
 
 
 def decode_constant(op: Any, of: TensorType) -> np.ndarray:
@@ -160,13 +170,13 @@ def decode_constant(op: Any, of: TensorType) -> np.ndarray:
     If MLIR stores one value for all elements, which it calls a *splat*, the result is that scalar. So a large
     tensor of zeros takes no memory.
     """
-    if of.dtype.kind in "biuf":
+    if of.dtype.kind in "biuf" and of.dtype.name not in _ADDED_DTYPES.values():
         attribute = op.attributes["value"]
         if not isinstance(attribute, ir.DenseElementsAttr):
             raise UnsupportedError("a constant of its StableHLO module is not stored in it; export it again")
         array = np.asarray(memoryview(attribute))
         return np.array(array.flat[0] if attribute.is_splat and array.size else array, of.dtype)
-    # The bindings give no buffer of bfloat16 or complex values. But MLIR prints them exactly: a large
+    # The bindings give no buffer of narrow or complex values. But MLIR prints them exactly: a large
     # constant as a string of hexadecimal bytes, and a small one as a list of numbers.
     text = op.get_asm(use_local_scope=True).partition("dense<")[2].partition(">")[0]
     if text.startswith('"0x'):
@@ -174,7 +184,7 @@ def decode_constant(op: Any, of: TensorType) -> np.ndarray:
     else:
         part = np.zeros((), of.dtype).real.dtype  # A complex number is printed as its two parts.
         numbers = [_printed_float(word, part) for word in re.findall(r"[-+.\w]+", text)]
-        elements = np.array(numbers, part).view(of.dtype)
+        elements = np.array(numbers).astype(part).view(of.dtype)
     return elements.reshape(() if elements.size == 1 else of.shape)  # type: ignore[arg-type]
 
 
@@ -216,7 +226,7 @@ def _decode(attribute: Any) -> Any:
         return attribute.value_bytes.decode(errors="surrogateescape")
     if isinstance(attribute, ir.IntegerAttr | ir.FloatAttr | ir.BoolAttr | ir.FlatSymbolRefAttr):
         return attribute.value
-    if isinstance(attribute, ir.DenseElementsAttr) and "bf16" not in str(attribute.type):
+    if isinstance(attribute, ir.DenseElementsAttr) and str(attribute.type.element_type) in _DTYPES:
         return np.asarray(memoryview(attribute)).tolist()
     if isinstance(attribute, ir.ArrayAttr):
         return [_decode(item) for item in attribute]

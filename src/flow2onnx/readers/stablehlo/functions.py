@@ -14,6 +14,7 @@ from flow2onnx.errors import UnsupportedError
 from flow2onnx.readers.stablehlo.program import CONSTANT, Block, HloOp, HloProgram, HloTensor
 from flow2onnx.source.graph import FunctionRef, SourceFunction, SourceNode
 
+_ADDED_TO_NUMPY = 2  # what `isbuiltin` is for such a dtype
 _CONTROL_FLOW = {
     "stablehlo.while": "StatelessWhile",
     "stablehlo.case": "StatelessCase",
@@ -83,5 +84,9 @@ class _Writer:
         kind = _CONTROL_FLOW.get(op.kind, op.kind)
         if "." in kind:  # The name has a dialect, as in "stablehlo.add" or "jax.row".
             attrs["T"] = op.output.dtype
+        if kind == "stablehlo.bitcast_convert":
+            # A handler gets a wider type for one that NumPy lacks, such as bfloat16, and here the bits count.
+            if any(tensor.dtype.isbuiltin == _ADDED_TO_NUMPY for tensor in (op.inputs[0], op.output)):
+                attrs["operand_dtype"] = op.inputs[0].dtype
         attrs["output_shapes"] = [tensor.shape for tensor in op.outputs]
         return SourceNode(op.name, kind, [tensor.ref for tensor in (*op.inputs, *captured)], attrs)

@@ -20,6 +20,7 @@ _STRING_SIZE = 24  # the bytes of a TF_TString
 _CODES = {  # the TF_DataType of each NumPy type; "object" stands for strings
     "float32": 1, "float64": 2, "int32": 3, "uint8": 4, "int16": 5, "int8": 6, "object": 7, "complex64": 8,
     "int64": 9, "bool": 10, "uint16": 17, "complex128": 18, "float16": 19, "uint32": 22, "uint64": 23,
+    "bfloat16": 14, "float8_e5m2": 24, "float8_e4m3fn": 25, "int4": 29, "uint4": 30,
 }  # fmt: skip
 # Quantized types, such as qint8, come back as the plain integers that they store.
 _QUANTIZED = {11: "int8", 12: "uint8", 13: "int32", 15: "int16", 16: "uint16"}
@@ -121,7 +122,10 @@ class Session:
         if tf.TF_TensorType(tensor) not in _DTYPES:
             raise TypeError("it returns a type of tensor that NumPy lacks")
         shape = [tf.TF_Dim(tensor, axis) for axis in range(tf.TF_NumDims(tensor))]
-        array = np.empty(shape, _DTYPES[tf.TF_TensorType(tensor)])
+        name = _DTYPES[tf.TF_TensorType(tensor)]
+        if name not in np.sctypeDict:
+            import ml_dtypes  # noqa: F401 (it teaches NumPy the narrow types)
+        array = np.empty(shape, name)
         data = tf.TF_TensorData(tensor)
         if array.dtype.hasobject:
             for n in range(array.size):

@@ -10,12 +10,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from flow2onnx.builder import Builder
+from flow2onnx.builder.schemas import Schema
 from flow2onnx.ir import Model
+from flow2onnx.ir.dtypes import DType, is_narrow
 from flow2onnx.ir.graph import Origin
 from flow2onnx.rewrite import Rules
 from flow2onnx.runtimes.versions import numbers_of
 from flow2onnx.targets.allowances import Allowances
 from flow2onnx.targets.limits import Gap, Limit
+from flow2onnx.targets.onnxruntime.kernels import first_release
 from flow2onnx.targets.onnxruntime.known_releases import NEWEST, RELEASES, Release
 from flow2onnx.targets.onnxruntime.missing_kernels import missing_kernels
 from flow2onnx.targets.onnxruntime.needed_release import needs_of
@@ -33,6 +36,13 @@ class _OlderRelease(Limit):
     """Refuses the nodes that need a later release than this one."""
 
     release: Release
+
+    def supports(self, schema: Schema, dtype: DType | None) -> bool:
+        """Rule out a narrow type, such as int4, whose kernel came later. Other types have stand-ins."""
+        if dtype is None or not is_narrow(dtype):
+            return True
+        needed = first_release(schema, schema.input_type(0), dtype)
+        return needed is None or numbers_of(needed) <= numbers_of(self.release.version)
 
     def model_gaps(self, model: Model, allowances: Allowances) -> Iterator[tuple[Origin, Gap]]:
         for node in model.graph.walk():

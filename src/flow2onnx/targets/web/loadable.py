@@ -4,12 +4,12 @@ Its JavaScript API takes and returns only tensors, and has fewer element types. 
 onnxruntime-extensions, and WebAssembly has 4 GiB of memory.
 """
 
-import math
 from collections.abc import Iterator
 
 from flow2onnx.builder import Builder
+from flow2onnx.builder.constants import byte_size
 from flow2onnx.ir import Model, Value
-from flow2onnx.ir.dtypes import UNKNOWN, is_packed
+from flow2onnx.ir.dtypes import UNKNOWN
 from flow2onnx.ir.graph import Origin
 from flow2onnx.targets.allowances import Allowances
 from flow2onnx.targets.limits import Gap, Limit
@@ -56,14 +56,9 @@ def _gaps_of_port(origin: Origin, value: Value, flag: str) -> Iterator[tuple[Ori
 
 
 def _weight_bytes(model: Model) -> int:
-    """Return about how many bytes the model's constants take. A sub-byte element counts as 4 bits."""
+    """Return about how many bytes the model's constants take."""
     constants = {value for node in model.graph.walk() for value in node.operands if value.is_const}
-    bits = (math.prod(each.static_shape or ()) * _bits_of_element(each) for each in constants)
-    return sum(bits) // 8
-
-
-def _bits_of_element(value: Value) -> int:
-    return 4 if is_packed(value.dtype) else 8 * value.dtype.itemsize
+    return sum(map(byte_size, constants))
 
 
 def note_large_weights(b: Builder) -> None:

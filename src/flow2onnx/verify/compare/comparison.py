@@ -7,6 +7,8 @@ can be off too. So three excuses are tried, the cheapest first:
 2. The source itself moves as far when its inputs change by a rounding error (`rounding_noise.py`).
 3. An op met a tie, and the rest matches once the source chooses as the file did (`locate/`).
 
+For a source in bfloat16, excuse 2 is that the file matches that source in float32 (`models/unrounded.py`).
+
 What none of them explains is a mismatch. Everything else goes to the `Evidence`, along with the size of the
 excuse that it needed, since a match under a huge allowance proves nothing.
 
@@ -17,7 +19,9 @@ way, as that of ArgMax between two nearly equal scores.
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from flow2onnx.runtimes import Arrays, Run
 from flow2onnx.runtimes.errors import RunError, Stopped
@@ -30,12 +34,15 @@ from flow2onnx.verify.models.reference import Reference
 from flow2onnx.verify.samples.spec import Sample
 from flow2onnx.verify.tolerances import (
     ABSENT,
+    BFLOAT16,
     FULL,
     STRICT,
     Tolerance,
     allowance_needed,
     compare,
     largest_magnitude,
+    spread_for_allowance,
+    spread_of,
     type_and_shape,
 )
 from flow2onnx.verify.verdict import Cause, CauseKind, Difference, Status, Verdict
@@ -43,6 +50,7 @@ from flow2onnx.verify.verdict import Cause, CauseKind, Difference, Status, Verdi
 _NO_SPREADS: Spreads = {}
 _MOST_CHECKED_ELEMENTS = 2**15  # of a sample on which the ops are checked one by one
 _MOST_KEPT_BYTES = 2**27  # of the user's samples that are kept for later checks, since there may be many
+_IN_FLOAT32 = "where bfloat16's rounding moves the source, the file matches the source computed in float32"
 
 
 @dataclass
@@ -143,6 +151,8 @@ class Comparison:
             return self._judge_failed_run(sample, error)
 
         self.evidence.measure(actual, sample.expected)
+        if unrounded := self._unrounded_if_needed(actual, sample):
+            return self._judge_by_unrounded(actual, sample, unrounded)
         off, spreads = self._unexcused(actual, sample)
         if off:  # Only a tie can still excuse these outputs.
             found = self.locate(self._failure(sample, off, spreads))
@@ -155,14 +165,60 @@ class Comparison:
         elif mismatch := self._small_fault(actual, sample):
             return mismatch
         else:
-            comparable = {
-                name: y for name, y in sample.expected.items() if name not in self._nondeterministic
-            }
-            self.evidence.add(actual, comparable, allowances={})
+            self.evidence.add(actual, self._comparable(sample), allowances={})
+        self._keep(sample)
+        return None
+
+    def _keep(self, sample: Sample) -> None:
+        """Keep a sample that has passed, unless many of the user's are kept already."""
         if self._kept_bytes < _MOST_KEPT_BYTES or not self.reference.has_user_inputs:
             self.compared.append(sample)
             self._kept_bytes += sample.nbytes
+
+    def _unrounded_if_needed(self, actual: Arrays, sample: Sample) -> Sample | None:
+        """Return the sample with the outputs of the unrounded source, if there is one and the file is off."""
+        if self.tolerance != BFLOAT16 or not (off := self._off(actual, sample, _NO_SPREADS)):
+            return None
+        self._nondeterministic |= nondeterministic_outputs(self.reference, self.tolerance, sample, off)
+        if self._off(actual, sample, _NO_SPREADS) and self.noise.unrounded:
+            with suppress(RunError):
+                outputs = self.noise.unrounded.reference.run(sample.feed)
+                if outputs.keys() == sample.expected.keys():
+                    return Sample(sample.feed, outputs)
         return None
+
+    def _judge_by_unrounded(self, actual: Arrays, sample: Sample, unrounded: Sample) -> Verdict | None:
+        """Judge a file that is off from a source in bfloat16 by what that source gives in float32.
+
+        The file rounds in a few places, so it may be as far from that as the source itself is. The evidence
+        is still the source's own outputs: if rounding drowns those, the match proves nothing about them.
+        """
+        noise = self.noise.unrounded
+        assert noise is not None
+        gaps = {name: spread_of(y, [unrounded.expected[name]]) for name, y in sample.expected.items()}
+        by_bfloat16 = {name: spread_for_allowance(gap) for name, gap in gaps.items() if gap is not None}
+        for by_float32 in chain([_NO_SPREADS], noise.spreads(unrounded)):
+            spreads = _summed(by_bfloat16, by_float32)
+            if not (off := self._off(actual, unrounded, spreads)):
+                break
+        if off:
+            found = self.locate(self._failure(unrounded, off, spreads)._replace(reference=noise.reference))
+            if not isinstance(found, Ambiguity):
+                return _mismatch(off, sample, found)
+            self._add_excused(actual, self._with_ties_as_in_file(unrounded, found), spreads)
+        else:
+            self.add_note(_IN_FLOAT32)
+            allowances = self._allowances(actual, unrounded, spreads)
+            for name, gap in gaps.items():
+                if gap is not None and self.tolerance.is_amount(name, sample.expected[name]):
+                    allowances[name] = max(allowances.get(name, 0), float(gap.max(initial=0)))
+            self.evidence.add(actual, self._comparable(sample), allowances)
+        self._keep(sample)
+        return None
+
+    def _comparable(self, sample: Sample) -> Arrays:
+        """Return the source's outputs without those that it does not repeat."""
+        return {name: y for name, y in sample.expected.items() if name not in self._nondeterministic}
 
     def _unexcused(self, actual: Arrays, sample: Sample) -> tuple[dict[str, Difference], Spreads]:
         """Return the outputs that neither randomness nor rounding excuses, and the spreads that were used.
@@ -285,6 +341,15 @@ class Comparison:
         if isinstance(found, Cause) and found.kind == CauseKind.HANDLER:
             return _mismatch(off, sample, found)
         return None
+
+
+def _summed(first: Spreads, second: Spreads) -> Spreads:
+    """Add up two spreads of each output. A shape that is unsteady in either stays so."""
+    result = {**first, **second}
+    for name in first.keys() & second.keys():
+        one, other = first[name], second[name]
+        result[name] = None if one is None or other is None else one + other
+    return result
 
 
 def _mismatch(

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from flow2onnx.runtimes import Arrays
+from flow2onnx.verify.models.reference import Reference
 from flow2onnx.verify.samples.spec import Sample
 from flow2onnx.verify.verdict import Cause
 
@@ -18,6 +19,7 @@ class Failure(NamedTuple):
     sample: Sample
     outputs: list[str]  # The names of the outputs that are off.
     is_right: Callable[[Arrays], bool]  # Tells whether the outputs of another model would pass on the sample.
+    reference: Reference | None = None  # What gave the expected outputs, if not the source itself.
 
 
 class Ambiguity(NamedTuple):

@@ -9,7 +9,7 @@ file be off by a few spreads.
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -46,9 +46,18 @@ class _Neighbourhood(NamedTuple):
 class RoundingNoise:
     """Measures spreads, and keeps them for the next file or runtime that is off on the same sample."""
 
-    def __init__(self, reference: Reference) -> None:
-        self._reference = reference
+    def __init__(
+        self, reference: Reference, start_unrounded: Callable[[], Reference | None] = lambda: None
+    ) -> None:
+        self.reference = reference
+        self._start_unrounded = start_unrounded
         self._complete: list[tuple[Sample, list[Spreads]]] = []
+
+    @cached_property
+    def unrounded(self) -> "RoundingNoise | None":
+        """The same for a source in bfloat16 when it computes in float32. It is loaded on first use."""
+        reference = self._start_unrounded()
+        return RoundingNoise(reference) if reference else None
 
     def spreads(self, sample: Sample) -> Iterator[Spreads]:
         """Yield one estimate of the spreads after another, each of which takes two more runs of the source.
@@ -62,7 +71,7 @@ class RoundingNoise:
                 return
         estimates = []
         for measure in (_with_perturbed_inputs, _with_perturbed_weights):
-            for neighbourhood in measure(self._reference, sample):
+            for neighbourhood in measure(self.reference, sample):
                 estimates.append(_spreads_in(neighbourhood))
                 yield estimates[-1]
         self._complete.append((sample, estimates))

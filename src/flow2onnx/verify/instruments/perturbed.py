@@ -6,6 +6,7 @@ imports this module too, so `onnx` is imported only where it is used.
 
 import numpy as np
 
+from flow2onnx.ir.dtypes import is_float
 from flow2onnx.runtimes import Array, Arrays
 from flow2onnx.runtimes.onnxruntime import Runner, SerializedModel
 
@@ -18,7 +19,7 @@ def has_fractions(array: Array) -> bool:
 
     Only such an array is perturbed. Whole numbers may be ids or a mask, which have no rounding error.
     """
-    return array.dtype.kind == "f" and bool((array != np.rint(array)).any())
+    return is_float(array.dtype) and bool((array != np.rint(array)).any())
 
 
 def perturbed(array: Array, size: float, rng: np.random.Generator) -> Array:

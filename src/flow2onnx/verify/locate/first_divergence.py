@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from flow2onnx.builder import Builder
 from flow2onnx.errors import Flow2OnnxError
 from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import DType, is_narrow, wide_array
 from flow2onnx.ir.graph import Origin
 from flow2onnx.readers.signatures import signature_of
 from flow2onnx.runtimes import Array, Arrays
@@ -49,6 +50,7 @@ class DivergenceSearch:
     source_child: Child
     unchecked: dict[Ref, Array] = field(default_factory=dict)  # Our results of the ops that TensorFlow lacks.
     source_runner: ChildRunner = field(init=False)  # The source as the latest `trace` has loaded it.
+    _narrow_types: dict[str, DType] = field(default_factory=dict)  # Of the tensors that were fetched so far.
 
     @property
     def tensor_feed(self) -> Arrays:
@@ -90,8 +92,15 @@ class DivergenceSearch:
         return finding
 
     def fetch(self, feed: Arrays, tensors: Sequence[str]) -> Arrays:
-        """Compute these tensors in the source. `feed` may replace any tensor, not only an input."""
-        return fetch(self.source_runner, feed, tensors)
+        """Compute these tensors in the source. `feed` may replace any tensor, not only an input.
+
+        A tensor of a narrow type, such as bfloat16, is given and taken in the wide type that we have for it.
+        """
+        narrow = self._narrow_types
+        feed = {name: x.astype(narrow[name]) if name in narrow else x for name, x in feed.items()}
+        arrays = fetch(self.source_runner, feed, tensors)
+        narrow |= {name: array.dtype for name, array in arrays.items() if is_narrow(array.dtype)}
+        return {name: wide_array(array) for name, array in arrays.items()}
 
     def load_source(self, model: SourceModel, ours: Mapping[Ref, Array]) -> ChildRunner:
         """Load the graph in TensorFlow, with the decoders put back that the conversion has cut off."""

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from flow2onnx.builder import Builder
 from flow2onnx.ir import Model, Value
-from flow2onnx.ir.dtypes import UNKNOWN
+from flow2onnx.ir.dtypes import UNKNOWN, is_narrow
 from flow2onnx.ir.graph import Origin
 from flow2onnx.onnx_file.encoder import encode
 from flow2onnx.onnx_file.streams import ExternalData
@@ -30,7 +30,7 @@ def is_computed(b: Builder, value: object) -> bool:
     """Tell whether this is a tensor that the main graph computes, and that we can get as an array."""
     if not isinstance(value, Value) or value.dtype is UNKNOWN or value.type_proto:
         return False
-    if value.dtype.name == "bfloat16":  # onnxruntime cannot hand that to NumPy.
+    if is_narrow(value.dtype):  # onnxruntime cannot hand that to NumPy.
         return False
     return value.node is not None and value.node.graph is b.model.graph
 

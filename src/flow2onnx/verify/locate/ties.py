@@ -12,6 +12,7 @@ import numpy as np
 
 from flow2onnx.runtimes import Array
 from flow2onnx.source.graph import SourceNode
+from flow2onnx.translate.narrow_types import rounds_coarsely
 from flow2onnx.verify.samples.hints.op_groups import COMPARISONS
 from flow2onnx.verify.tolerances import relative_error
 from flow2onnx.verify.verdict import Cause, CauseKind
@@ -34,7 +35,8 @@ class OpWithArrays(NamedTuple):
     def is_stepwise(self) -> bool:
         """Tell whether the least change of a float input can make the op's result leap."""
         is_discrete = any(array is not None and array.dtype.kind != "f" for array in self.outputs)
-        return bool(self.float_inputs) and (is_discrete or any(word in self.node.op for word in _STEPWISE))
+        is_named = any(word in self.node.op for word in _STEPWISE)
+        return bool(self.float_inputs) and (is_discrete or is_named or rounds_coarsely(self.node))
 
     def is_left_open(self, rounding: float) -> bool:
         """Tell whether our result is right, although TensorFlow gives another one for the same inputs.

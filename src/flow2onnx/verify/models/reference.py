@@ -13,6 +13,7 @@ from functools import cached_property, partial
 import numpy as np
 import psutil
 
+from flow2onnx.ir.dtypes import is_narrow, wide_array, wide_type
 from flow2onnx.options import Progress, no_progress
 from flow2onnx.readers.graphdef.original import TracedOriginal
 from flow2onnx.readers.signatures import default_attributes
@@ -93,12 +94,13 @@ class Reference:
         `RunError` for an integer that the source's type cannot hold, since the source has no result there.
         """
         model = self.graph.model
-        retyped = [given for given in model.inputs if given.file_dtype and given.name in feed]
-        casts = {given.name: _cast(feed[given.name], given.dtype) for given in retyped}
+        retyped = [given for given in model.inputs if given.file_dtype or is_narrow(given.dtype)]
+        casts = {given.name: _cast(feed[given.name], given.dtype) for given in retyped if given.name in feed}
         return feed | casts | model.constants
 
     def with_file_types(self, outputs: Arrays) -> Arrays:
-        """Give the source's outputs the element types that the user wants the file to give."""
+        """Give the source's outputs the element types that the file gives: wide ones, or the user's."""
+        outputs = {name: wide_array(array) for name, array in outputs.items()}
         dtypes = self.graph.model.output_dtypes
         return outputs | {name: _cast(outputs[name], dtypes[name]) for name in dtypes if name in outputs}
 
@@ -223,6 +225,8 @@ def _cast(array: Array, dtype: DType) -> Array:
     """Cast as the file does at its boundary, where an integer that does not fit raises an error."""
     with np.errstate(over="ignore"):
         cast = array.astype(dtype)
+    if is_narrow(dtype):  # the file rounds or wraps such an input too
+        return cast
     if dtype.kind != "f" and not np.array_equal(cast, array):
         raise RunError(f"a sample has values that {dtype} cannot hold")
     return cast
@@ -255,7 +259,13 @@ def describe_source(source: SourceModel, op_libraries: Sequence[str] = ()) -> Re
     state_inputs = {state.name for state in source.states}
     fed = [given for given in opened.inputs if given.value is None and given.name not in state_inputs]
     specs = [
-        InputSpec(each.name, each.file_dtype or each.dtype, each.shape, hints[each.name], each.is_sequence)
+        InputSpec(
+            each.name,
+            each.file_dtype or wide_type(each.dtype),
+            each.shape,
+            hints[each.name],
+            each.is_sequence,
+        )
         for each in fed
     ]
     reference = Reference(graph, specs, _tolerance(view), op_libraries, states=possible_states(opened))
