@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from flow2onnx.builder import op_kinds
-from flow2onnx.builder.shape_values import elements
-from flow2onnx.ir import Node, Value
+from flow2onnx.builder.shape_values import elements, known_value
+from flow2onnx.ir import Node, Value, dims
 from flow2onnx.ir.dtypes import is_float
 
 
@@ -60,6 +60,13 @@ def is_from_data(x: Value) -> bool:
     """Tell whether any element of a small integer tensor is neither a constant nor a formula of dims."""
     known = elements(x)
     return not known or None in known
+
+
+def size_behind_float(x: Value) -> Value | None:
+    """Return the integer that a float32 or float64 scalar is cast from, if that is a size made of dims."""
+    cast = x.made_by("Cast")
+    size = known_value(cast[0]) if cast and x.dtype.kind == "f" and x.dtype.itemsize >= 4 else None
+    return cast[0] if cast and size is not None and dims.bounds(size)[0] >= 0 else None
 
 
 def bits_used(x: Value) -> int:

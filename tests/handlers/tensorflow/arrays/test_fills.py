@@ -25,6 +25,14 @@ ROWS = [
     Row("broadcast_args", tf.broadcast_dynamic_shape, [2, 1, 0], [5, 1], more=[[NO_DIMS, [3]]]),
     Row("range", tf.range, 2, 11, 3, more=[[5, -5, -4], [3, 3, 1]]),
     Row("range_of_size", lambda x: tf.range(tf.shape(x, tf.int64)[0]), X, more=[[noise(0, 1)]]),
+    Row(
+        "float_range_of_size",
+        lambda x: tf.range(0.0, tf.cast(tf.shape(x)[0], tf.float32)),
+        X,
+        more=[[noise(0, 4)]],
+        counts={"Ceil": 0},
+    ),
+    Row("float_range_of_data", lambda n: tf.range(0.0, tf.cast(n, tf.float32)), 3, more=[[0]]),
     Row("range_of_floats", tf.range, 0.0, 1.0, 0.1, more=[[1.0, -1000.0, -0.3], [2.0, 2.0, 1.0]]),
     Row("range_of_doubles", lambda limit: tf.range(limit), np.float64(3.5)),
     Row(

@@ -5,7 +5,7 @@ import numpy as np
 from flow2onnx.builder import Builder
 from flow2onnx.builder.run_time_checks import check_at_run_time, check_size
 from flow2onnx.builder.shape_values import elements
-from flow2onnx.builder.value_facts import is_from_data
+from flow2onnx.builder.value_facts import is_from_data, size_behind_float
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import INT64, STRING, DType, is_float
 from flow2onnx.translate.registry import tf_op
@@ -78,6 +78,10 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
     its rounding errors pile up.
     """
     start, limit, delta = (b.reshape(value, []) for value in (start, limit, delta))
+    # `keras.ops.arange(length, dtype="float32")` counts in floats. In integers, its length stays known.
+    size = size_behind_float(limit)
+    if size and start.is_const and delta.is_const and (start.item(), delta.item()) == (0, 1):
+        return b.cast(b.range(size), limit.dtype)
     if any(is_from_data(value) and not value.is_const for value in (start, limit, delta)):
         # TensorFlow rejects a range that has a negative length, where ONNX gives an empty one.
         leads_away = ((delta > 0) & (start > limit)) | ((delta < 0) & (start < limit))
