@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from flow2onnx.optimizer import optimize
-from flow2onnx.optimizer.fusions.attention.score_bounds import largest_magnitude
+from flow2onnx.targets.attention.score_bounds import largest_magnitude
 from graphs import assert_same, built, checked_session, finished, op_counts, weights
 
 LENGTH = 6

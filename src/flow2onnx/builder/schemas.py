@@ -12,7 +12,7 @@ from typing import NamedTuple
 ML_DOMAIN = "ai.onnx.ml"
 # Ops that exist only inside the converter. Lowering replaces them with standard ones.
 PRIVATE_DOMAIN = "flow2onnx"
-PRIVATE_OPS = frozenset({"BatchToSpace", "Check", "Erfc", "SpaceToBatch"})
+PRIVATE_OPS = frozenset({"BatchToSpace", "Check", "Erfc", "FusedAttention", "SpaceToBatch"})
 
 
 class Schema(NamedTuple):

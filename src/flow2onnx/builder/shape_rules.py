@@ -77,7 +77,7 @@ def slice_axes(node: Node) -> list[int] | None:
     *op_kinds.UNARY, *op_kinds.SOFTMAXES, *op_kinds.QUANTIZERS, "CastLike", "CumProd", "CumSum", "Dropout",
     "EyeLike", "GroupNormalization", "InstanceNormalization", "LabelEncoder", "LpNormalization", "LRN",
     "RandomNormalLike", "RandomUniformLike", "ReverseSequence", "RMSNormalization", "ScatterElements",
-    "RegexFullMatch", "ScatterND", "Trilu", "BitCast",
+    "RegexFullMatch", "RotaryEmbedding", "ScatterND", "Trilu", "BitCast",
 )  # fmt: skip
 def _same_as_first_input(node: Node, index: int) -> PartialShape:
     return node[0].known_shape
@@ -246,6 +246,14 @@ def _attention(node: Node, index: int) -> PartialShape:
     if past is None:
         return [None] * 4
     return [*past.shape[:2], past.shape[2] + key[-2], past.shape[3]]
+
+
+@shape_rule("FusedAttention")
+def _fused_attention(node: Node, index: int) -> PartialShape:
+    """Give [batch, heads, queries, size of v]. The batch and the queries broadcast against the masks."""
+    q, k, v, *masks = (value.shape for value in node.operands)
+    rows = broadcast_shapes(q[:3], (k[0], 1, 1), (v[0], 1, 1), *(mask[:-1] for mask in masks))
+    return [*rows, v[3]]
 
 
 @shape_rule("Resize")

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from flow2onnx.builder import Builder
 from flow2onnx.errors import InternalError, UnsupportedError
+from flow2onnx.formulas.attention import FUSED_ATTENTION
 from flow2onnx.optimizer.clean_up import clean_up
 from flow2onnx.optimizer.control_flow import simplify_control_flow
 from flow2onnx.optimizer.fusions.activations import fuse_activations
@@ -81,6 +82,25 @@ _FUSE_ATTENTION = Pass("fuse attention", fuse_attention)
 _ATTENTION_RANK = 4  # fused attention works on [batch, heads, steps, features]
 
 
+def _fuse_rotations(b: Builder) -> None:
+    """Replace each rotary position embedding with one op, if the opset and the target have that."""
+    if b.supports("RotaryEmbedding"):
+        from flow2onnx.optimizer.fusions.rotary import fuse_rotations
+
+        if fuse_rotations(b):
+            _TIDY(b)
+
+
+def _spell_attention(b: Builder) -> None:
+    """Let the target write each `FusedAttention` in the ops that it has."""
+    if any(node.op == FUSED_ATTENTION for node in b.model.graph.walk()):
+        from flow2onnx.optimizer.fusions.attention.heads import simplify_heads
+
+        simplify_heads(b)  # since the first time, a repetition of heads may have become a Resize
+        for spell in preferred_forms(b).attention:
+            spell(b)
+
+
 def _absorb_transposes(b: Builder) -> None:
     """Absorb the transposes that are left, and fold again, since nodes that they separated are neighbours."""
     Rules(absorb_transposes, preferred_forms(b).before_folding, _FOLD)(b)
@@ -103,6 +123,8 @@ PASSES = (
     Pass("move quantized integers", Rules(move_integers, _TIDY)),
     Pass("fuse normalizations and activations", Rules(fuse_normalizations, fuse_activations)),
     Pass("fuse integer products", fuse_integer_products),
+    _FUSE_ATTENTION,
+    Pass("fuse rotary embeddings", _fuse_rotations),
     Pass("fuse recurrent layers", fuse_recurrent_layers),
     Pass("fuse dilated convolutions", Rules(fuse_dilated_convolutions, fuse_spelled_dilations)),
     # A SpaceToBatch or BatchToSpace that is left belongs to no dilated convolution.
@@ -113,7 +135,7 @@ PASSES = (
     Pass("choose runtime forms", _choose_runtime_forms),
     Pass("choose quantized forms", _choose_quantized_forms),
     # This comes last, since the other passes would rewrite the exact form that it gives to attention.
-    _FUSE_ATTENTION,
+    Pass("spell attention", _spell_attention),
 )
 
 

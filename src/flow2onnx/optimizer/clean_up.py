@@ -11,6 +11,7 @@ from flow2onnx.builder.shape_rules import broadcast_shapes, slice_axes
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dims import product
+from flow2onnx.ir.dtypes import BOOL
 from flow2onnx.optimizer.flips import reverse_axis
 from flow2onnx.optimizer.matching import operands_in_both_orders
 from flow2onnx.rewrite import Rules
@@ -136,6 +137,22 @@ def and_true(b: Builder, node: Node) -> Value | None:
         if expand and expand[0].is_const and expand[0].known_shape == ():
             return b.expand(x, expand[1]) if expand[0].item() else None
     return None
+
+
+@clean_up.rule("Or", "Where")
+def flags_as_they_are(b: Builder, node: Node) -> Value | None:
+    """Remove logic with constants that gives the flags back, as a band of a matrix of True has.
+
+    x | False, Where(x, True, False)  ->  x
+    """
+    x, *constants = node.operands
+    if node.output.dtype != BOOL or x.known_shape is None or x.shape != node.output.known_shape:
+        return None
+    expected = [False] if node.op == "Or" else [True, False]
+    is_same = all(
+        value.is_const and (value.array() == flag).all() for value, flag in zip(constants, expected)
+    )
+    return x if is_same else None
 
 
 @clean_up.rule("Softmax", "LogSoftmax")

@@ -25,16 +25,19 @@ class PreferredForms:
     layers: Rules = field(default_factory=Rules)
     # After that, for the places and the types of the quantizers.
     quantizers: Rules = field(default_factory=Rules)
-    # Last, on a model that has attention layers, if the opset or the target has no Attention op for them.
-    attention_without_op: tuple[Callable[[Builder], object], ...] = ()
+    # Last, on a model that has `FusedAttention` nodes. Each spells those that it can, and leaves the others.
+    attention: tuple[Callable[[Builder], object], ...] = ()
 
     def combined(self, other: PreferredForms) -> PreferredForms:
-        """Return the rules of both. At each place, these come first."""
+        """Return the rules of both. At each place these come first, except in spelling attention.
+
+        The default target, which comes first in a combination, spells every layer, and would leave none.
+        """
         return PreferredForms(
             before_folding=Rules(self.before_folding, other.before_folding),
             layers=Rules(self.layers, other.layers),
             quantizers=Rules(self.quantizers, other.quantizers),
-            attention_without_op=self.attention_without_op + other.attention_without_op,
+            attention=other.attention + self.attention,
         )
 
 

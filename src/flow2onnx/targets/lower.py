@@ -13,6 +13,7 @@ from flow2onnx.ir import Graph, Node
 from flow2onnx.ir.invariants import check_invariants
 from flow2onnx.rewrite import Rules
 from flow2onnx.rewrite.block_ops import expand_block_ops
+from flow2onnx.targets.attention.plain import write_plain_ops
 from flow2onnx.targets.error_function import expand_error_functions
 from flow2onnx.targets.limits import Gap
 from flow2onnx.targets.narrow_weights import store_narrow_weights
@@ -33,8 +34,10 @@ def lower(b: Builder, target: Target) -> None:
         b.note(note)
     for add_checks in target.passes.input_checks:
         add_checks(b, target)
-    if any(node.op in expand_block_ops.by_op for node in b.model.graph.walk()):
-        expand_block_ops(b)  # before the checks are expanded, since it adds one
+    # The optimizer leaves these only if it is stopped early. A block op adds a check, so this comes first.
+    private_ops = Rules(expand_block_ops, write_plain_ops)
+    if any(node.op in private_ops.by_op for node in b.model.graph.walk()):
+        private_ops(b)
     expand_checks(b, target)
     store_shared_weights_once(b)
     for guard in target.passes.node_guards:

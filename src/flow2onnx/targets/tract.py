@@ -16,11 +16,13 @@ from typing import NamedTuple
 from flow2onnx.builder import Builder
 from flow2onnx.builder.shape_values import elements
 from flow2onnx.builder.subgraphs import copy_node
+from flow2onnx.formulas.attention import FusedAttention
 from flow2onnx.ir import Graph, Node, Value, dims
 from flow2onnx.ir.dtypes import INT32, INT64
 from flow2onnx.ir.edits import captured_values
 from flow2onnx.rewrite import ANY_OP, Rules
 from flow2onnx.rewrite.patterns import ranks_known
+from flow2onnx.targets.attention.plain import plain_ops_where
 from flow2onnx.targets.decompositions.sizes import positions, size_value, size_values
 from flow2onnx.targets.limits import Gap
 from flow2onnx.targets.releases import Releases
@@ -394,11 +396,22 @@ def _scans_of_changing_length(node: Node) -> Iterator[Gap]:
 
 _STATE = RequiredState("tract")
 
+
+def _has_several_batch_sizes(layer: FusedAttention) -> bool:
+    """Tell whether a layer's batch has several names, which tract's Attention would have to prove equal."""
+    masks = [mask.tensor.shape[0] for mask in layer.masks if mask.tensor.rank == 4]
+    return (
+        len({layer.q.shape[0], layer.k.shape[0], layer.v.shape[0], *(size for size in masks if size != 1)})
+        > 1
+    )
+
+
 _EVERY_RELEASE = Target(
     name="tract",
     limits=(_sizes_from_data, _squeezes_without_axes, _scans_of_changing_length, _STATE),
     rules=_rules,
     passes=Passes(
+        optimizing=plain_ops_where(_has_several_batch_sizes),
         before_rules=(_STATE.drop_defaults, correct_rounded_quotients, _outputs_as_data),
         last_edits=(hide_formulas_of_floats,),
     ),

@@ -17,7 +17,7 @@ from flow2onnx.ir.dims import Dim, Shape
 from flow2onnx.ir.dtypes import Array
 from flow2onnx.optimizer.reshapes import change_unit_axes, without_unit_axes
 from flow2onnx.rewrite import Rules
-from flow2onnx.rewrite.patterns import ranks_known, sole
+from flow2onnx.rewrite.patterns import is_stored, ranks_known, sole
 
 fuse_upsampling = Rules()
 
@@ -68,6 +68,8 @@ def repeated_elements(b: Builder, node: Node) -> Value | None:
     repeats = _constant_repeats(tile)
     if repeats is None or node.output.rank < 3 or repeats[0] != 1 or not b.supports("Resize", x.dtype):
         return None
+    if _is_only_multiplied(node.output):
+        return None
     scales = [*repeats[1:], 1]
     if any(scale > 1 and dim == 1 for dim, scale in zip(x.shape, scales)):
         return None
@@ -78,6 +80,20 @@ def repeated_elements(b: Builder, node: Node) -> Value | None:
     shape, all_scales = _with_unit_axes_of(_image_shape_before(x) or node.output.shape, axes)
     upsampled = upsample(b, change_unit_axes(b, x, shape), all_scales)
     return change_unit_axes(b, upsampled, node.output.shape)
+
+
+def _is_only_multiplied(value: Value) -> bool:
+    """Tell whether `value` goes only into products of computed tensors, as the shared heads of attention do.
+
+    A Resize would gain nothing there, since its use is to run in the layout of a convolution.
+    """
+    return all(
+        _is_only_multiplied(node.output)
+        if node.op == "Transpose"
+        else node.op == "MatMul" and not any(map(is_stored, node.operands))
+        for node in value.consumers
+        if node.op != "Shape"
+    )
 
 
 def _constant_repeats(tile: Node) -> list[int] | None:

@@ -177,13 +177,26 @@ def _softmax(b: Builder, node: Node) -> Rewritten:
     """Raise a softmax, which JAX writes with the maximum subtracted so that Exp cannot overflow.
 
     e / ReduceSum(e), where e = Exp(x - ReduceMax(x))  ->  Softmax(x)
+
+    In float16, the sum is taken in float32, between two Casts.
     """
-    if match(node.output, ("Div", "e", ("ReduceSum", "e"))) is None:
-        return None
     exponential = node[0].made_by("Exp")
-    if exponential is None:
+    total = _sum_of(node[0], node[1]) if exponential else None
+    if exponential is None or total is None:
         return None
-    return _raise_softmax(b, "Softmax", shifted=exponential[0], total=node[1])
+    return _raise_softmax(b, "Softmax", shifted=exponential[0], total=total)
+
+
+def _sum_of(x: Value, total: Value) -> Node | None:
+    """Return the ReduceSum if `total` is a sum of `x`, which may be taken in a wider float type."""
+    narrowing = total.made_by("Cast")
+    reduction = (narrowing[0] if narrowing else total).made_by("ReduceSum")
+    if reduction is None or len(reduction.inputs) > 1:
+        return None
+    widening = reduction[0].made_by("Cast") if narrowing else None
+    if widening and widening[0] is x and np.can_cast(x.dtype, reduction[0].dtype):
+        return reduction
+    return reduction if reduction[0] is x and not narrowing else None
 
 
 @raise_statistics.rule("Sub")
@@ -193,21 +206,33 @@ def _log_softmax(b: Builder, node: Node) -> Rewritten:
     s - Log(ReduceSum(Exp(s))), where s = x - ReduceMax(x)  ->  LogSoftmax(x)
     """
     logarithm = node[1].made_by("Log")
-    if logarithm is None or match(logarithm[0], ("ReduceSum", ("Exp", "s")), {"s": node[0]}) is None:
-        return None
-    return _raise_softmax(b, "LogSoftmax", shifted=node[0], total=logarithm[0])
+    exponential = next((each for each in node[0].consumers if each.op == "Exp" and each.is_known), None)
+    total = _sum_of(exponential.output, logarithm[0]) if logarithm and exponential else None
+    return _raise_softmax(b, "LogSoftmax", shifted=node[0], total=total) if total else None
 
 
-def _raise_softmax(b: Builder, op: str, shifted: Value, total: Value) -> Rewritten:
-    """Build `op` of x, if `shifted` is x - ReduceMax(x), and the sum `total` is along the same one axis."""
-    subtraction = shifted.node
-    if subtraction is None or match(shifted, ("Sub", "x", ("ReduceMax", "x"))) is None:
+def _raise_softmax(b: Builder, op: str, shifted: Value, total: Node) -> Rewritten:
+    """Build `op` of x, if `shifted` is x - ReduceMax(x), and the sum `total` is along the same one axis.
+
+    With a batch of 1, the first x may lack leading axes of size 1, since the difference broadcasts it.
+    """
+    found = match(shifted, ("Sub", "first", ("ReduceMax", "x")))
+    if found is None or shifted.node is None or not _is_with_leading_ones(found["x"], found["first"]):
         return None
-    x, maximum = subtraction[0], subtraction[1]
-    axis = _common_axis([value.node for value in (maximum, total) if value.node])
+    x, maximum = found["x"], shifted.node[1].node
+    assert maximum is not None
+    axis = _common_axis([maximum, total])
     if axis is None or x.known_shape is None or not is_float(x.dtype):
         return NoMatch("the maximum and the sum are not along one axis")
-    return b.op(op, x, axis=axis)
+    return b.op(op, x, axis=axis) if x.known_shape == shifted.known_shape else None
+
+
+def _is_with_leading_ones(x: Value, original: Value) -> bool:
+    """Tell whether `x` is `original`, perhaps with further axes of size 1 in front."""
+    move = x.made_by("Expand", *op_kinds.RESHAPES)
+    if move is None or move[0] is not original or not ranks_known(move):
+        return x is original
+    return x.shape == (1,) * (x.rank - original.rank) + original.shape
 
 
 def _common_axis(reductions: list[Node]) -> int | None:

@@ -6,17 +6,17 @@ A conversion does not choose these ops for a target that lacks them, so they mos
 import math
 
 from flow2onnx.builder import Builder
+from flow2onnx.formulas.attention import product_by_groups
 from flow2onnx.formulas.elementwise import widened
 from flow2onnx.ir import Node, Value
-from flow2onnx.ir.dtypes import BOOL
 from flow2onnx.rewrite import NoMatch, Rewritten
+from flow2onnx.targets.decompositions.attention import score_bias
 from flow2onnx.targets.decompositions.gaps import Decompositions
 from flow2onnx.targets.target import target_of
 
 decompositions = Decompositions()
 
 _SWAP_HEADS_AND_LENGTH = (0, 2, 1, 3)
-_SHORT_MASKS_OPSET = 24  # from this opset on, a mask may be shorter than the keys, and hides the rest
 
 
 @decompositions.of("Swish")
@@ -112,37 +112,13 @@ def attention(b: Builder, node: Node) -> Rewritten:
         return NoMatch("the number or the size of its heads is open")
     if node.optional(4):
         k, v = b.concat([node[4], k], 2), b.concat([node[5], v], 2)
-    query_heads, key_heads, size = (b.dim(x, axis).item() for x, axis in ((q, 1), (k, 1), (q, 3)))
-    keys, values = k, v
-    # In grouped-query attention, neighbouring query heads share a key head. A single one simply broadcasts.
-    if 1 < key_heads < query_heads:
-        shared = [head * key_heads // query_heads for head in range(query_heads)]
-        keys, values = b.gather(k, shared, 1), b.gather(v, shared, 1)
-    scores = (q * node.attrs.get("scale", size**-0.5)) @ b.transpose(keys, (0, 1, 3, 2))
+    size = b.dim(q, 3).item()
+    scores = product_by_groups(b, q * node.attrs.get("scale", size**-0.5), b.transpose(k, (0, 1, 3, 2)))
     if cap := node.attrs.get("softcap"):
         scores = b.op("Tanh", scores / cap) * cap
-    bias = _bias(b, node, b.dim(k, 2))
+    bias = score_bias(b, node, b.dim(k, 2))
     weights = b.op("Softmax", widened(b, scores if bias is None else scores + bias), axis=3)
-    y = b.cast(weights, values.dtype) @ values
+    y = product_by_groups(b, b.cast(weights, v.dtype), v)
     if bias is not None and node.optional(3):
         y = b.where(b.reduce("Max", bias, [-1], keepdims=True) > -math.inf, y, 0)
     return [b.cast(y, q.dtype), k, v][: len(node.outputs)]
-
-
-def _bias(b: Builder, node: Node, key_count: Value) -> Value | None:
-    """Return what the mask and `is_causal` add to the scores, which is -inf for a hidden key."""
-    dtype, bias = node[0].dtype, node.optional(3)
-    zero, hidden = b.const(0, dtype), b.const(-math.inf, dtype)
-    if bias is not None:
-        bias = b.where(bias, zero, hidden) if bias.dtype == BOOL else b.cast(bias, dtype)
-        if b.opset >= _SHORT_MASKS_OPSET:
-            missing = key_count - b.dim(bias, -1)
-            if not missing.is_const or missing.item():
-                bias = b.pad(bias, [0] * bias.rank, [*[0] * (bias.rank - 1), missing], hidden)
-    if not node.attrs.get("is_causal"):
-        return bias
-    last_seen = b.range(b.dim(node[0], 2))
-    if node.optional(4):
-        last_seen = last_seen + b.dim(node[4], 2)
-    is_seen = b.range(key_count) <= b.unsqueeze(last_seen, [1])
-    return b.where(is_seen, zero if bias is None else bias, hidden)

@@ -1,7 +1,7 @@
 """What `--target onnxruntime` and `--target onnxruntime:VERSION` add to the default target.
 
-The default target already writes the forms that run in the most releases, so without a version this adds
-nothing. Neither does the newest known release. With an older version, a model that needs a later release is
+The default target already writes the forms that run in the most releases, so this adds little. Attention with
+a soft cap keeps its plain ops, which are faster. With an older version, a model that needs a later release is
 refused, and the rules of `older_edge_values.py` work around kernels that mishandle NaN, infinity or an empty
 axis.
 """
@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from flow2onnx.builder import Builder
 from flow2onnx.builder.schemas import Schema
 from flow2onnx.ir import Model
-from flow2onnx.ir.dtypes import DType, is_narrow
+from flow2onnx.ir.dtypes import FLOAT16, DType, is_narrow
 from flow2onnx.ir.graph import Origin
 from flow2onnx.rewrite import Rules
 from flow2onnx.runtimes.versions import numbers_of
 from flow2onnx.targets.allowances import Allowances
+from flow2onnx.targets.attention.plain import plain_ops_where
 from flow2onnx.targets.limits import Gap, Limit
 from flow2onnx.targets.onnxruntime.kernels import first_release
 from flow2onnx.targets.onnxruntime.known_releases import NEWEST, RELEASES, Release
@@ -29,6 +30,10 @@ from flow2onnx.targets.releases import Releases
 from flow2onnx.targets.target import Passes, Target
 
 _EDGE_RULES = {"1.18": up_to_1_18, "1.20": up_to_1_20, "1.23": up_to_1_23}
+# On a CPU, the Attention kernel takes eight times as long with a soft cap as without one.
+_EVERY_RELEASE = Target("onnxruntime", passes=Passes(plain_ops_where(lambda layer: bool(layer.softcap))))
+# Up to 1.23, it takes hundreds of times as long in float16.
+_WITHOUT_FLOAT16_ATTENTION = plain_ops_where(lambda layer: layer.q.dtype == FLOAT16)
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,9 @@ def _target_of(release: Release) -> Target:
     """
     if release.version == NEWEST:
         return Target(release.version)
-    passes = Passes(before_rules=(Rules(_EDGE_RULES[release.version], missing_kernels),))
+    passes = Passes(
+        _WITHOUT_FLOAT16_ATTENTION, before_rules=(Rules(_EDGE_RULES[release.version], missing_kernels),)
+    )
     return Target(release.version, passes=passes, max_opset=release.last_opset)
 
 
@@ -82,8 +89,8 @@ def _target_as_oldest(release: Release) -> Target:
 
 ONNXRUNTIME_RELEASES = Releases(
     "onnxruntime",
-    common=Target("onnxruntime"),
+    common=_EVERY_RELEASE,
     releases=[_target_of(release) for release in RELEASES],
-    without_version=Target("onnxruntime"),
+    without_version=_EVERY_RELEASE,
     if_oldest={release.version: _target_as_oldest(release) for release in RELEASES[:-1]},
 )

@@ -16,35 +16,31 @@ from typing import NamedTuple
 import numpy as np
 
 from flow2onnx.builder import Builder
+from flow2onnx.formulas.attention import FUSED_ATTENTION, HEADS, SIZE, Fill, Mask
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dims import typical
 from flow2onnx.ir.dtypes import FLOAT32
-from flow2onnx.optimizer.fusions.attention import attention_layers, stop_measuring
-from flow2onnx.optimizer.fusions.attention.masks import ABSORBS, HIDES, Fill, Mask, flags_and_number
-from flow2onnx.optimizer.fusions.attention.pattern import (
-    HEADS,
-    HEADS_FIRST,
-    SIZE,
-    AttentionLayer,
-    Heads,
-    match_attention,
-    split_bias,
-)
-from flow2onnx.optimizer.fusions.attention.score_bounds import always_hides
-from flow2onnx.optimizer.matching import is_measured, operands_in_both_orders
+from flow2onnx.optimizer.fusions.attention.heads import HEADS_FIRST, Heads, split_bias
+from flow2onnx.optimizer.fusions.attention.masks import ABSORBS, HIDES, flags_and_number
+from flow2onnx.optimizer.matching import operands_in_both_orders
 from flow2onnx.rewrite import NoMatch, Rewritten, Rules
 from flow2onnx.rewrite.patterns import ranks_known, sole
+from flow2onnx.targets.attention.layer import AttentionLayer, layer_of
+from flow2onnx.targets.attention.score_bounds import always_hides
 
 _write_fusable_form = Rules()
 _add_zero_biases = Rules()
 
 
-def respell_attention(b: Builder) -> None:
-    """Write each attention layer in that form if it can be, and add the biases that the tool requires."""
-    fusable = [layer for layer in attention_layers(b) if _has_fusable_mask(layer)]
-    stop_measuring(b, {scores for layer in fusable for scores in layer.scores})
-    if _write_fusable_form(b):
+def respell_attention(b: Builder) -> bool:
+    """Write each attention layer in that form if it can be, and add the biases that the tool requires.
+
+    Tell whether any layer has that form now.
+    """
+    is_written = _write_fusable_form(b)
+    if is_written:
         _add_zero_biases(b)
+    return is_written
 
 
 class _DenseLayer(NamedTuple):
@@ -77,13 +73,10 @@ def fusable_attention(b: Builder, node: Node) -> Rewritten:
             continue
         output_layer = _as_dense_layer(branch)
         merge = sole(output_layer.x, "Reshape") if output_layer else None
-        product = _product_before_merge(merge) if merge else None
-        if output_layer is None or merge is None or product is None:
+        attention = _attention_before_merge(merge) if merge else None
+        if output_layer is None or merge is None or attention is None:
             continue
-        layer = match_attention(product)
-        if not isinstance(layer, AttentionLayer):
-            return layer
-        heads = _build_as_in_bert(b, layer)
+        heads = _build_as_in_bert(b, layer_of(attention))
         if isinstance(heads, NoMatch):
             return heads
         merged = b.op("Reshape", b.transpose(heads, HEADS_FIRST), merge[1], **merge.attrs)
@@ -113,12 +106,12 @@ def _has_fusable_mask(layer: AttentionLayer) -> bool:
     return not layer.masks or _as_padding_mask(layer, layer.masks[0]) is not None
 
 
-def _product_before_merge(merge: Node) -> Node | None:
-    """Return the MatMul whose heads the Reshape `merge` merges, after a Transpose has put them last."""
+def _attention_before_merge(merge: Node) -> Node | None:
+    """Return the attention whose heads the Reshape `merge` merges, after a Transpose has put them last."""
     transpose = sole(merge[0], "Transpose")
     if transpose is None or transpose.attrs.get("perm") != HEADS_FIRST:
         return None
-    return sole(transpose[0], "MatMul")
+    return sole(transpose[0], FUSED_ATTENTION)
 
 
 def _build_as_in_bert(b: Builder, layer: AttentionLayer) -> Value | NoMatch:
@@ -130,8 +123,8 @@ def _build_as_in_bert(b: Builder, layer: AttentionLayer) -> Value | NoMatch:
         return NoMatch("onnxruntime fuses only three Dense layers of one tensor; opset 23 has an op for it")
     if not _has_fusable_mask(layer):
         return NoMatch("onnxruntime fuses only an added mask of [batch, keys]; opset 23 has an op for it")
-    if any(is_measured(value) for value in layer.scores):
-        return NoMatch("the shape of the scores is read")
+    if layer.softcap or layer.node.output.dtype != FLOAT32:
+        return NoMatch("onnxruntime fuses only float32 without a soft cap; opset 23 has an op for it")
 
     # The tool takes the usual scale, 1 / sqrt(size), for granted. So any other goes into the weights of q.
     root_of_size = math.sqrt(typical(layer.q.dim(SIZE)))

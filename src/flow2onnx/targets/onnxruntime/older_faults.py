@@ -106,6 +106,11 @@ def _stacks_strings(node: Node) -> bool:
     return any(value.dtype == STRING for value in node.outputs[len(node.inputs) - 2 :])
 
 
+def _caps_masked_scores(node: Node) -> bool:
+    """Tell whether this Attention has a soft cap and a mask. Up to 1.23, the mask is capped too."""
+    return bool(node.attrs.get("softcap") and (node.optional(3) or node.attrs.get("is_causal")))
+
+
 class Fault(NamedTuple):
     """A kind of node that the releases before `fixed_in` get wrong."""
 
@@ -116,8 +121,9 @@ class Fault(NamedTuple):
 
 # The faults by op. `needed_release.py` looks for the nodes that still have one after lowering, since they
 # raise the oldest release that runs the file. An imported file gets the rules above only if `--target` names
-# an older release, and no rule here avoids the fault of Loop.
+# an older release, and no rule here avoids the faults of Attention and Loop.
 FAULTS = {
+    "Attention": Fault(_caps_masked_scores, NEWEST, "with a soft cap and a mask"),
     "Loop": Fault(_stacks_strings, NEWEST, "that stacks strings"),
     "Pad": Fault(_pads_a_pool_with_zeros, NEWEST, "with zeros in front of a pool"),
     "Resize": Fault(_is_cubic_on_channels, "1.23", "in cubic mode"),

@@ -8,11 +8,12 @@ from flow2onnx.builder import Builder
 from flow2onnx.builder.schemas import schema_at
 from flow2onnx.errors import Flow2OnnxError
 from flow2onnx.ir import Model, Node
-from flow2onnx.ir.dtypes import Array
+from flow2onnx.ir.dtypes import FLOAT32, Array
 from flow2onnx.onnx_file.encoder import encode
 from flow2onnx.optimizer.preferred_forms import PreferredForms
 from flow2onnx.rewrite import Rules
 from flow2onnx.runtimes.onnxruntime import open_session
+from flow2onnx.targets.attention.plain import tidy_up, write_plain_ops
 from flow2onnx.targets.lower import lower
 from flow2onnx.targets.onnxruntime.blocked_layout import stay_in_blocked_layout
 from flow2onnx.targets.onnxruntime.dynamic_range import exact_dynamic_range
@@ -75,11 +76,22 @@ def _same_form(node: Node, opset: int, earlier_opset: int) -> bool:
     return (schema.inputs, schema.attributes) == (earlier.inputs, earlier.attributes)
 
 
-def _respell_attention(b: Builder) -> None:
-    """Give attention the form that onnxruntime fuses. Only a model that has attention pays for the import."""
-    from flow2onnx.targets.onnxruntime.fusable_attention import respell_attention
+def _spell_attention(b: Builder) -> None:
+    """Write attention as ONNX's op, or else in the form that onnxruntime fuses, where either fits.
 
-    respell_attention(b)
+    Only a model that has attention pays for the imports.
+    """
+    has_exact_form = False  # which no clean-up may touch
+    if b.supports("Attention", FLOAT32):
+        from flow2onnx.targets.attention.single_op import write_single_ops
+
+        write_single_ops(b)
+    else:
+        from flow2onnx.targets.onnxruntime.fusable_attention import respell_attention
+
+        has_exact_form = respell_attention(b)
+    if write_plain_ops(b) and not has_exact_form:
+        tidy_up(b)
 
 
 ONNXRUNTIME = Target(
@@ -90,7 +102,7 @@ ONNXRUNTIME = Target(
             before_folding=spell_out_gates,
             layers=stay_in_blocked_layout,
             quantizers=choose_quantized_forms,
-            attention_without_op=(_respell_attention,),
+            attention=(_spell_attention,),
         ),
         input_checks=(check_small_inputs,),
         node_guards=(skip_empty_sequences,),

@@ -8,58 +8,43 @@ A mask's **flags** say which keys are visible. They are booleans, or the floats 
 """
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from flow2onnx.builder import Builder, op_kinds
+from flow2onnx.builder import op_kinds
 from flow2onnx.builder.shape_rules import broadcast_shapes
+from flow2onnx.formulas.attention import Bias, Fill, Mask
 from flow2onnx.ir import Value
-from flow2onnx.ir.dtypes import BOOL, FLOAT32
+from flow2onnx.ir.dtypes import BOOL
 from flow2onnx.optimizer.fusions.polynomial import expand, values_behind_arithmetic
 from flow2onnx.optimizer.reshapes import without_unit_axes
-from flow2onnx.rewrite.patterns import ranks_known, scalar
+from flow2onnx.rewrite.patterns import scalar
 
-# Models use this number or a lower one to hide keys. Whether it does depends on the scores: see score_bounds.
+# Models use this number or a lower one to hide keys. Whether it does depends on the scores: see the target's
+# `score_bounds.py`.
 HIDES = -1e4
 ABSORBS = -1e30  # in float32, adding a score below 1e22 to this changes nothing
 
 
-class Bias(NamedTuple):
-    """The mask `scores + sign * tensor`, where the sign is 1 or -1."""
+class FoundMask(NamedTuple):
+    """A mask as the model has it. The tensor of a `Bias` is still to be multiplied by `factor`."""
 
-    tensor: Value
-    sign: int
-
-    def build(self) -> Value:
-        """Return what is added to the scores."""
-        return self.tensor if self.sign > 0 else -self.tensor
-
-
-class Fill(NamedTuple):
-    """The mask `Where(flags == visible_if, scores, number)`."""
-
-    flags: Value
-    visible_if: bool
-    number: float
+    mask: Mask
+    factor: float = 1.0
 
     @property
     def tensor(self) -> Value:
-        """The tensor that the mask consumes, under the same name as a `Bias` has for it."""
-        return self.flags
+        return self.mask.tensor
 
-    def choose(self, b: Builder, visible: Value | float, hidden: Value | float) -> Value:
-        """Build a float32 tensor that is `visible` where this mask lets a key be seen, and else `hidden`."""
-        visible = b.const(visible, FLOAT32)
-        hidden = b.const(hidden, FLOAT32)
-        flags = b.cast(self.flags, BOOL)
-        return b.where(flags, visible, hidden) if self.visible_if else b.where(flags, hidden, visible)
+    def scaled(self, factor: float) -> "FoundMask":
+        """Return the mask that has the same effect on scores that are multiplied by `factor` first."""
+        if isinstance(self.mask, Fill):
+            return FoundMask(self.mask._replace(number=float(np.float32(self.mask.number * factor))))
+        return self._replace(factor=self.factor * factor)
 
 
-Mask: TypeAlias = Bias | Fill
-
-
-def peel_mask(chain: list[Value]) -> tuple[Mask, list[Value]] | None:
+def peel_mask(chain: list[Value]) -> tuple[FoundMask, list[Value]] | None:
     """Return the mask that the next ops apply to the scores `chain[0]`, and the chain from its result on.
 
     Each value of `chain` is computed from the one before it. The forms of a mask are:
@@ -74,7 +59,7 @@ def peel_mask(chain: list[Value]) -> tuple[Mask, list[Value]] | None:
         number = scalar(choice[2] if visible_if else choice[1])
         if number is None or broadcast_shapes(choice[0].shape, scores.shape) != result.shape:
             return None
-        return Fill(choice[0], visible_if, number), chain[1:]
+        return FoundMask(Fill(choice[0], visible_if, number)), chain[1:]
     if bias := _bias_between(scores, result):
         return bias, chain[1:]
     product = result.made_by("Mul")
@@ -85,36 +70,33 @@ def peel_mask(chain: list[Value]) -> tuple[Mask, list[Value]] | None:
     if bias is None or not _is_zero_or_one(flags):
         return None
     number = _number_where_hidden(bias, flags)
-    return None if number is None else (Fill(flags, True, number), chain[2:])
+    return None if number is None else (FoundMask(Fill(flags, True, number)), chain[2:])
 
 
-def zeroing_mask(value: Value) -> tuple[Value, Fill] | None:
-    """Return the probabilities and the mask, if `value` is a softmax with its hidden keys set to 0.
+def zeroing_mask(probabilities: Value, result: Value) -> Fill | None:
+    """Return the mask, if `result` is the probabilities with those of the hidden keys set to 0.
 
     Keras 3 applies its mask once more after the softmax, as `Softmax(x) * flags` or as
     `Where(flags, Softmax(x), 0)`. That makes a difference only for a query that sees no key at all.
     """
-    node = value.made_by("Mul", "Where")
-    if node is None or not ranks_known(node):
-        return None
-    probabilities = next((operand for operand in node.operands if operand.made_by("Softmax")), None)
-    if probabilities is None or probabilities.rank != value.rank:
+    node = result.made_by("Mul", "Where")
+    if node is None:
         return None
     if node.op == "Mul":
         flags = node[1] if node[0] is probabilities else node[0]
-        return (probabilities, Fill(flags, True, 0)) if _is_zero_or_one(flags) else None
+        return Fill(flags, True, 0.0) if _is_zero_or_one(flags) else None
     visible_if = node[1] is probabilities
     otherwise = node[2] if visible_if else node[1]
     if scalar(otherwise) != 0 or without_unit_axes(otherwise.shape):
         return None
-    return probabilities, Fill(node[0], visible_if, 0)
+    return Fill(node[0], visible_if, 0.0)
 
 
-def flags_and_number(mask: Mask) -> Fill | None:
+def flags_and_number(mask: Mask, factor: float = 1.0) -> Fill | None:
     """Return which keys `mask` hides, and with what number, in the form of a `Fill`.
 
     A bias has those if it is computed as `number * (1 - flags)`. It still adds that number, and does not
-    replace the scores with it. For any other bias, the result is None.
+    replace the scores with it. For any other bias, the result is None. `factor` scales a bias.
     """
     if isinstance(mask, Fill):
         return mask
@@ -123,7 +105,7 @@ def flags_and_number(mask: Mask) -> Fill | None:
     # The earliest value that fits is the one closest to the model's own flags.
     for flags in reversed(list(values_behind_arithmetic(mask.tensor.node, 3))):
         if flags.known_shape == mask.tensor.shape:
-            number = _number_where_hidden(mask, flags)
+            number = _number_where_hidden(FoundMask(mask, factor), flags)
             if number is not None:
                 return Fill(flags, True, number)
     return None
@@ -132,28 +114,28 @@ def flags_and_number(mask: Mask) -> Fill | None:
 def hiding_number(mask: Mask) -> float:
     """Return the highest number that `mask` gives to a key that it hides, or 0 if that is not known."""
     if isinstance(mask, Bias) and mask.tensor.is_const:
-        added = mask.tensor.array() * mask.sign
+        added = mask.tensor.array()
         return float(added[added != 0].max(initial=-math.inf))
     found = flags_and_number(mask)
     return found.number if found else 0
 
 
-def hides_same_keys(zeroing: Fill, mask: Mask) -> bool:
+def hides_same_keys(zeroing: Fill, mask: FoundMask) -> bool:
     """Tell whether `mask` gives a low, finite score to just the keys whose probabilities `zeroing` clears."""
-    found = flags_and_number(mask)
+    found = flags_and_number(*mask)
     if found is None or found.visible_if != zeroing.visible_if or not -math.inf < found.number <= HIDES:
         return False
     return _before_cast(found.flags) is _before_cast(zeroing.flags)
 
 
-def _bias_between(scores: Value, result: Value) -> Bias | None:
+def _bias_between(scores: Value, result: Value) -> FoundMask | None:
     """Return the bias, if `result`, which is computed from `scores`, is those plus or minus a tensor."""
     node = result.made_by("Add", "Sub")
     if node is None:
         return None
     if node[0] is scores:
-        return Bias(node[1], 1 if node.op == "Add" else -1)
-    return Bias(node[0], 1) if node.op == "Add" else None
+        return FoundMask(Bias(node[1]), 1 if node.op == "Add" else -1)
+    return FoundMask(Bias(node[0])) if node.op == "Add" else None
 
 
 def _before_cast(flags: Value) -> Value:
@@ -169,10 +151,10 @@ def _is_zero_or_one(flags: Value) -> bool:
     return flags.dtype == BOOL or (flags.is_const and bool(np.isin(flags.array(), (0, 1)).all()))
 
 
-def _number_where_hidden(bias: Bias, flags: Value) -> float | None:
+def _number_where_hidden(bias: FoundMask, flags: Value) -> float | None:
     """Return the number, if what `bias` adds is `number * (1 - flags)`, however that is written."""
     if flags.is_const and bias.tensor.is_const:
-        added = bias.tensor.array() * bias.sign
+        added = bias.tensor.array() * bias.factor
         number = added.min()
         return float(number) if (added == number * (1 - flags.array())).all() else None
     terms = expand(bias.tensor, flags)
@@ -181,4 +163,4 @@ def _number_where_hidden(bias: Bias, flags: Value) -> float | None:
     constant, slope = terms[(0,)], terms[(1,)]
     if constant.size != 1 or (constant != -slope).any():
         return None
-    return float(constant.item()) * bias.sign
+    return float(constant.item()) * bias.factor

@@ -23,7 +23,8 @@ _LONGEST_CHAIN = 10  # ops from the product of q and k to the softmax
 class _MergedLayer(NamedTuple):
     """An attention layer on tensors of three dims."""
 
-    q: Value  # from before its heads are merged: [batch, heads, length, size]
+    split: Value  # q or v from before its heads are merged: [batch, heads, length, size]
+    q: Value  # [batch * heads, length, size]
     k: Value  # as the product takes it: [batch * heads, size, length]
     scores: list[Value]  # each value from the product of q and k to the input of the softmax
 
@@ -40,7 +41,7 @@ def attention_of_merged_heads(b: Builder, node: Node) -> Value | None:
     layer = match_merged_heads(node)
     if layer is None:
         return None
-    q = layer.q
+    q = _before_merging_heads(layer.q) or _with_heads_split(b, layer.q, layer.split)
     scores = q @ _with_heads_split(b, layer.k, q)
     for before, after in pairwise(layer.scores):
         if step := after.made_by(*op_kinds.BROADCASTING):
@@ -54,7 +55,7 @@ def attention_of_merged_heads(b: Builder, node: Node) -> Value | None:
 def match_merged_heads(node: Node) -> _MergedLayer | None:
     """Return the attention on tensors of three dims that ends in this MatMul, if there is one.
 
-    Its q must be reshaped from four dims, since that tells the batch size and the number of heads.
+    Its q or its v must be reshaped from four dims, since that tells the batch size and the number of heads.
     """
     softmax = node[0].made_by("Softmax")
     if softmax is None or not ranks_known(node, softmax):
@@ -67,19 +68,24 @@ def match_merged_heads(node: Node) -> _MergedLayer | None:
     product = chain[0].node
     assert product is not None
     merged_q, k, v = product[0], product[1], node[1]
-    q = _before_merging_heads(merged_q)
-    if q is None or k.rank != 3 or not k.shape[0] == v.shape[0] == merged_q.shape[0]:
+    split = _before_merging_heads(merged_q) or _before_merging_heads(v)
+    if (
+        split is None
+        or merged_q.rank != 3
+        or k.rank != 3
+        or not k.shape[0] == v.shape[0] == merged_q.shape[0]
+    ):
         return None
     # Each reshape must give the scores with their heads either merged or split. A mask between two such
     # reshapes cannot enlarge the scores, since the second one would then fail.
     merged_shape = chain[0].shape
-    split_shape = (*q.shape[:2], *merged_shape[1:])
+    split_shape = (*split.shape[:2], *merged_shape[1:])
     for value in chain:
         if value.made_by(*op_kinds.RESHAPES) and value.shape not in (merged_shape, split_shape):
             return None
     if any(has_other_consumers(value) for value in (*chain, softmax.output)):
         return None
-    return _MergedLayer(q, k, chain)
+    return _MergedLayer(split, merged_q, k, chain)
 
 
 def _before_merging_heads(merged: Value) -> Value | None:

@@ -1,202 +1,259 @@
-"""Finding an attention layer, `Softmax(mask(scale * q @ k')) @ v`, in the graph.
+"""The rule that finds an attention layer, `Softmax(mask(scale * q @ k')) @ v`, and makes one node of it.
 
-The queries q, the keys k and the values v have the shape [batch, heads, length, size]. The **scores** are
-the product of q with k transposed, [batch, heads, queries, keys], and the softmax over the keys turns them
-into probabilities. Nothing is built here: `single_op.py`, or else the target, rewrites what is found.
+The work has three steps. The axes of all tensors on the layer's path get labels (`axes.py`). The ops on the
+path are read as scales, a soft cap and masks. And the labels get their roles: the batch, the heads, the
+groups of heads, the queries and the keys.
 """
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
-from flow2onnx.builder import Builder, op_kinds
+from flow2onnx.builder import Builder
+from flow2onnx.formulas.attention import Bias, Fill, FusedAttention, Mask
 from flow2onnx.ir import Node, Value
-from flow2onnx.ir.dims import Dim, typical
-from flow2onnx.ir.dtypes import FLOAT32
-from flow2onnx.optimizer.fusions.attention.masks import Fill, Mask, hides_same_keys, peel_mask, zeroing_mask
-from flow2onnx.optimizer.fusions.upsampling import is_upsampling
-from flow2onnx.optimizer.matching import has_other_consumers, operands_in_both_orders
-from flow2onnx.rewrite import NoMatch
-from flow2onnx.rewrite.patterns import Perm, behind_transposes, is_stored, ranks_known, scalar
+from flow2onnx.ir.dims import Shape
+from flow2onnx.ir.dtypes import FLOAT16
+from flow2onnx.optimizer.fusions.attention.axes import (
+    Labelled,
+    Layout,
+    across,
+    arranged,
+    broadcastable,
+    rearranged,
+)
+from flow2onnx.optimizer.fusions.attention.heads import HEADS_FIRST, as_scaled
+from flow2onnx.optimizer.fusions.attention.masks import FoundMask, hides_same_keys, peel_mask, zeroing_mask
+from flow2onnx.optimizer.fusions.attention.path import MOVES, Path, path_into
+from flow2onnx.optimizer.matching import LAYER_DTYPES, has_other_consumers, is_measured
+from flow2onnx.rewrite import NoMatch, Rewritten, Rules
+from flow2onnx.rewrite.patterns import ranks_known
 
-BATCH, HEADS, LENGTH, SIZE = range(4)  # the axes of q, k and v
-UNTRANSPOSED = (0, 1, 2, 3)
-HEADS_FIRST = (0, 2, 1, 3)  # from [batch, length, heads, size] to [batch, heads, length, size], and back
-_LONGEST_CHAIN = 8  # ops from the product of q and k to the softmax
+fuse_layers = Rules()
+
+_SIZE = -1  # the label of the features of a head, which the softmax does not have
+_ABSENT = -2  # a label that no tensor has, for a role that the layer does without
+_NOT_HEADS = NoMatch("the tensors are not [batch, heads, length, size], with a softmax over the keys")
 
 
-class Heads(NamedTuple):
-    """One of q, k and v, as `scale * Transpose(source, perm)`.
+class _Steps(NamedTuple):
+    """What happens to the scores between the two products. Each mask has the layout in which it applies."""
 
-    If a group of heads shares each key and value, `source` is the tensor from before those are repeated.
+    scale: float
+    softcap: float | None
+    masks: list[tuple[FoundMask, Labelled]]
+    zeroing: tuple[FoundMask, Labelled] | None
+
+
+class _Operands(NamedTuple):
+    """The inputs of the two products, and the result of the second."""
+
+    q: Labelled
+    k: Labelled
+    v: Labelled
+    result: Labelled
+
+
+class _Roles(NamedTuple):
+    """The label of each axis of attention. `group` counts the query heads that share one of the `heads`."""
+
+    batch: int
+    heads: int
+    group: int
+    queries: int
+    keys: int
+
+    def layout(self, rows: int, columns: int) -> Layout:
+        """Return the layout [batch, all heads, rows, columns]."""
+        heads = (self.heads,) if self.group == _ABSENT else (self.heads, self.group)
+        return (self.batch,), heads, (rows,), (columns,)
+
+
+@fuse_layers.rule("MatMul")
+def attention(b: Builder, node: Node) -> Rewritten:
+    """Replace the attention layer that ends in this MatMul, in whatever layout it is computed.
+
+    Softmax(mask(scale * q @ k')) @ v  ->  FusedAttention(q, k, v, masks)
     """
-
-    source: Value
-    perm: Perm
-    scale: float = 1.0
-
-    def dim(self, axis: int) -> Dim:
-        """Return the dim on one of the axes BATCH, HEADS, LENGTH and SIZE."""
-        return self.source.shape[self.perm[axis]]
-
-    def with_heads_merged(self, b: Builder) -> Value:
-        """Return a source of the shape [batch, length, heads, size] as [batch, length, heads * size].
-
-        If the source was reshaped from just that, we go back to the tensor before the Reshape. A bias that
-        was added after the Reshape is then added to the merged tensor.
-        """
-        x, bias = split_bias(self.source)
-        _, _, heads, size = self.source.shape
-        reshape = x.made_by("Reshape")
-        if reshape and reshape[0].known_shape == (*x.shape[:2], heads * size):
-            merged = reshape[0]
-        else:
-            merged = b.reshape(x, [0, 0, typical(heads * size)], zero_copies=True)
-        return merged + b.reshape(bias, [-1]) if bias else merged
-
-
-class AttentionLayer(NamedTuple):
-    """The parts of an attention layer that has been found."""
-
-    q: Heads
-    k: Heads
-    v: Heads
-    scale: float  # the product of the scales on q, on k and on the scores
-    masks: list[Mask]  # in the order in which they apply
-    scores: list[Value]  # each value from the product of q and k to the probabilities
-    zeroing: Fill | None  # the mask, if it is applied again to set the probabilities of hidden keys to 0
-
-
-class _Scaled(NamedTuple):
-    """A value that is `x * factor`."""
-
-    x: Value
-    factor: float
-
-
-def split_bias(x: Value) -> tuple[Value, Value | None]:
-    """Return `x` without the bias [heads, size] that Keras adds once the heads are split, and that bias."""
-    add = x.made_by("Add")
-    if add and add[1].is_const and add[1].shape == x.shape[2:] and add[0].known_shape == x.shape:
-        return add[0], add[1]
-    return x, None
-
-
-def match_attention(node: Node) -> AttentionLayer | NoMatch | None:
-    """Return the attention layer that ends in this MatMul, which multiplies the probabilities by v.
-
-    The result is None if there is no softmax of a product before it, and a `NoMatch` if there is one that
-    cannot be fused.
-    """
-    probabilities, zeroing = zeroing_mask(node[0]) or (node[0], None)
-    softmax = probabilities.made_by("Softmax")
-    if softmax is None or not ranks_known(node, softmax):
+    path = path_into(node)
+    if path is None:
         return None
-    chain = _chain_from_product(softmax[0])
-    if chain is None:
-        return None
-    product = chain[0].node
-    assert product is not None
-    if any(value.rank != 4 for value in (*product.operands, *node.operands)) or softmax.attrs["axis"] != 3:
-        return NoMatch("the tensors are not [batch, heads, length, size], with a softmax over the keys")
-    if node.output.dtype != FLOAT32:
-        return NoMatch(f"it is computed in {node.output.dtype}, and only float32 is fused")
-    scores = [*chain, softmax.output]
-    if zeroing:
-        scores.append(node[0])
-    if any(has_other_consumers(value) for value in scores):
+    values = [*path.scores, *path.probabilities]
+    if any(value.dtype not in LAYER_DTYPES for value in values):
+        return NoMatch("it is not computed in float32 or float16")
+    if node.output.dtype != FLOAT16 and any(value.dtype == FLOAT16 for value in values):
+        return NoMatch("the scores are rounded to float16 in a layer of float32")
+    if any(has_other_consumers(value) or value.graph is not node.graph for value in values):
         return NoMatch("the scores are also used elsewhere")
-
-    q = _heads_of(product[0], UNTRANSPOSED)
-    k = _heads_of(product[1], (BATCH, HEADS, SIZE, LENGTH))
-    v = _heads_of(node[1], UNTRANSPOSED, may_scale=False)
-    scale, rest = _peel_scales(chain, q.scale * k.scale)
-    masks = _peel_masks(rest)
-    if masks is None:
-        return NoMatch("an op between the product and the softmax is neither a scale nor a mask")
-    if zeroing and not (len(masks) == 1 and hides_same_keys(zeroing, masks[0])):
-        return NoMatch("the probabilities have another mask than the scores")
-    if not all(isinstance(x.dim(axis), int) for x in (q, k, v) for axis in (HEADS, SIZE)):
-        return NoMatch("the number or the size of the heads is not fixed")
-    do_heads_pair_up = q.dim(HEADS) == softmax.output.shape[HEADS] and v.dim(HEADS) == k.dim(HEADS)
-    if not do_heads_pair_up or not 0 < scale < math.inf:
-        return NoMatch("the heads of q, k and v do not pair up, or the scale is not positive")
-    return AttentionLayer(q, k, v, scale, masks, scores, zeroing)
-
-
-def _chain_from_product(value: Value, depth: int = _LONGEST_CHAIN) -> list[Value] | None:
-    """Return the values that lead from a product of two computed tensors to `value`, by element-wise ops."""
-    node = value.made_by("MatMul", *op_kinds.ELEMENTWISE)
-    if node is None or depth == 0 or not ranks_known(node):
-        return None
-    if node.op == "MatMul":
-        is_dense_layer = node[1].rank < 3 or is_stored(node[1])
-        return None if is_dense_layer else [value]
-    for operand in node.operands:
-        if operand.rank == value.rank and (chain := _chain_from_product(operand, depth - 1)):
-            return [*chain, value]
-    return None
+    if any(map(is_measured, values)):
+        return NoMatch("the shape of the scores is read, and does not follow from the model's inputs")
+    sizes = path.softmax.output.shape
+    scores = _labelled(path.scores[::-1], sizes)
+    probabilities = _labelled(path.probabilities, sizes)
+    if scores is None or probabilities is None or len(sizes) < 4:
+        return _NOT_HEADS
+    operands = _operands(path, scores[-1], probabilities[-1])
+    roles = _roles(operands, path.softmax) if operands else None
+    if operands is None or roles is None:
+        return _NOT_HEADS
+    steps = _steps(scores[::-1], probabilities)
+    if isinstance(steps, NoMatch):
+        return steps
+    return _check_axes(operands, steps, roles, sizes) or _build(b, operands, steps, roles, path.softmax)
 
 
-def _peel_scales(chain: list[Value], scale: float) -> tuple[float, list[Value]]:
-    """Multiply `scale` by the numbers that scale the start of `chain`.
-
-    Return it, and the rest of the chain.
-    """
-    while len(chain) > 1 and (scaled := _as_scaled(chain[1])):
-        scale *= scaled.factor
-        chain = chain[1:]
-    return scale, chain
-
-
-def _peel_masks(chain: list[Value]) -> list[Mask] | None:
-    """Return the masks that lead along `chain`, or None if one of its ops belongs to no mask."""
-    masks = []
-    while len(chain) > 1:
-        peeled = peel_mask(chain)
-        if peeled is None:
+def _labelled(chain: list[Value], sizes: Shape) -> list[Labelled] | None:
+    """Label a chain of values that starts at the softmax, and leads forward or backward."""
+    result = [Labelled(chain[0], tuple((axis,) for axis in range(len(sizes))))]
+    for value in chain[1:]:
+        last = result[-1]
+        node = value.node if value.node and last.value in value.node.operands else last.value.node
+        assert node is not None
+        labelled = across(node, last, sizes) if node.op in MOVES else Labelled(value, last.layout)
+        if labelled is None:
             return None
-        mask, chain = peeled
-        masks.append(mask)
-    return masks
+        result.append(labelled)
+    return result
 
 
-def _as_scaled(value: Value) -> _Scaled | None:
-    """Read `value` as a tensor of the same shape that is multiplied or divided by a number other than 0."""
-    node = value.made_by("Mul", "Div")
-    if node is None:
+def _operands(path: Path, scores: Labelled, probabilities: Labelled) -> _Operands | None:
+    """Label q, k and v, and the result. Either product may have its inputs in either order."""
+    keys = (path.softmax.attrs["axis"],)
+    first, last = scores.value.node, path.last_product
+    assert first is not None
+    if any(x.rank < 2 for x in (*first.operands, *last.operands)) or keys not in scores.layout[-2:]:
         return None
-    candidates = operands_in_both_orders(node) if node.op == "Mul" else [(node[0], node[1])]
-    for x, other in candidates:
-        number = scalar(other)
-        if number and x.known_shape == value.shape:
-            return _Scaled(x, number if node.op == "Mul" else 1 / number)
+    *leading, rows, columns = scores.layout
+    left = scores._replace(layout=(*leading, rows, (_SIZE,))).beside(first[0])
+    right = scores._replace(layout=(*leading, (_SIZE,), columns)).beside(first[1])
+    q, k = (left, right) if columns == keys else (right, left)
+    while q.has_merged_axes:
+        reshape = q.value.made_by(*MOVES)
+        split = across(reshape, q, path.softmax.output.shape) if reshape and ranks_known(reshape) else None
+        if split is None:
+            return None
+        q = split
+
+    *leading, rows, columns = probabilities.layout
+    if last.output.rank != probabilities.value.rank:
+        return None
+    if last[0] is probabilities.value and columns == keys:
+        v = probabilities._replace(layout=(*leading, keys, (_SIZE,))).beside(last[1])
+        return _Operands(q, k, v, Labelled(last.output, (*leading, rows, (_SIZE,))))
+    if last[1] is probabilities.value and rows == keys:
+        v = probabilities._replace(layout=(*leading, (_SIZE,), keys)).beside(last[0])
+        return _Operands(q, k, v, Labelled(last.output, (*leading, (_SIZE,), columns)))
     return None
 
 
-def _heads_of(value: Value, perm: Perm, *, may_scale: bool = True) -> Heads:
-    """Trace q, k or v back to its source. `perm` turns `value` into [batch, heads, length, size].
+def _roles(operands: _Operands, softmax: Node) -> _Roles | None:
+    """Give each label its role, or return None if there are more labels than roles.
 
-    We look through transposes, through scales, and through the repetition of the heads of k and v, by which
-    a group of query heads shares them. An earlier pass has made a Resize of that repetition. A scale on v
-    is not part of the scores, so it stays.
+    The queries are the softmax's last axis beside the keys. The others stand in q's order: the batch, the
+    heads, and then the group, which k and v lack. Labels of size 1 give way if there are too many.
     """
-    scale = 1.0
-    while True:
-        value, inner_perm = behind_transposes(value)
-        perm = tuple(inner_perm[axis] for axis in perm)
-        scaled = _as_scaled(value) if may_scale else None
-        resize = value.made_by("Resize")
-        if scaled:
-            value = scaled.x
-            scale *= scaled.factor
-        elif resize and _repeats_only_axis(resize, perm[HEADS]):
-            value = resize[0]
+    sizes, keys = softmax.output.shape, softmax.attrs["axis"]
+    queries = max(axis for axis in range(len(sizes)) if axis != keys)
+    if operands.k.size(queries) != 1:  # there is a single query, whose axis was squeezed
+        queries = _ABSENT
+    leading = [label for label in operands.q.labels if label not in (queries, _SIZE)]
+    if len(leading) > 3 or (len(leading) == 3 and operands.k.size(leading[2]) != 1):
+        leading = [label for label in leading if sizes[label] != 1]
+    if len(leading) > 3:
+        return None
+    if len(leading) == 1 and isinstance(sizes[leading[0]], int):
+        leading.insert(0, _ABSENT)
+    batch, heads, group = [*leading, *[_ABSENT] * 3][:3]
+    return _Roles(batch, heads, group, queries, keys)
+
+
+def _steps(scores: list[Labelled], probabilities: list[Labelled]) -> _Steps | NoMatch:
+    """Read the ops on the path as scales, one soft cap and masks.
+
+    A scale that follows a mask scales that mask too. One that follows the Tanh of a soft cap is the cap.
+    """
+    factor = 1.0  # of all scales since the Tanh, or since the start
+    inner_scale = None  # before the Tanh
+    masks: list[tuple[FoundMask, Labelled]] = []
+    chain = [each.value for each in scores]
+    while len(chain) > 1:
+        scaled = as_scaled(chain[1])
+        if chain[1].made_by("Cast", *MOVES):
+            chain = chain[1:]
+        elif scaled and scaled.x is chain[0] and (not masks or 0 < scaled.factor <= 1):
+            factor *= scaled.factor
+            masks = [(mask.scaled(scaled.factor), beside) for mask, beside in masks]
+            chain = chain[1:]
+        elif chain[1].made_by("Tanh") and inner_scale is None and not masks:
+            inner_scale, factor = factor, 1.0
+            chain = chain[1:]
+        elif peeled := peel_mask(chain):
+            mask, chain = peeled
+            masks.append((mask, scores[-len(chain)].beside(mask.tensor)))
         else:
-            return Heads(value, perm, scale)
+            return NoMatch("an op between the product and the softmax is neither a scale nor a mask")
+    if not all(0 < each < math.inf for each in (factor, 1 if inner_scale is None else inner_scale)):
+        return NoMatch("the scale is not positive")
+
+    zeroing = None
+    for before, after in pairwise(probabilities):
+        if after.value.made_by("Cast", *MOVES):
+            continue
+        fill = zeroing_mask(before.value, after.value)
+        if zeroing or not fill or not masks or not hides_same_keys(fill, masks[-1][0]):
+            return NoMatch("the probabilities have another mask than the scores")
+        zeroing = FoundMask(fill), after.beside(fill.flags)
+        if zeroing[1].layout != masks[-1][1].layout:
+            return NoMatch("the probabilities have another mask than the scores")
+    if inner_scale is None:
+        return _Steps(factor, None, masks, zeroing)
+    return _Steps(inner_scale * factor, factor, masks, zeroing)
 
 
-def _repeats_only_axis(resize: Node, repeated_axis: int) -> bool:
-    """Tell whether a Resize repeats the elements along one axis, and leaves the other axes as they are."""
-    if not is_upsampling(resize):
-        return False
-    return all(scale == 1 for axis, scale in enumerate(resize[2].array()) if axis != repeated_axis)
+def _check_axes(operands: _Operands, steps: _Steps, roles: _Roles, sizes: Shape) -> NoMatch | None:
+    """Return why the tensors do not fit these roles, or None if they do."""
+    q, k, v, result = operands
+    batch, heads, group, queries, keys = roles
+    fits = [
+        q.varies_only_along([batch, heads, group, queries, _SIZE]),
+        *(x.varies_only_along([batch, heads, keys, _SIZE]) for x in (k, v)),
+        *(mask.varies_only_along(roles) for _, mask in steps.masks),
+        all(size == 1 or label in roles for label, size in enumerate(sizes)),
+        all(label in result.labels for label in (batch, queries) if label >= 0 and sizes[label] != 1),
+    ]
+    if not all(fits):
+        return _NOT_HEADS
+    if not all(isinstance(x.size(label), int) for x in (q, k, v) for label in (heads, group, _SIZE)):
+        return NoMatch("the number or the size of the heads is not fixed")
+    has_all_heads = all(q.size(label) == sizes[label] for label in (heads, group) if label != _ABSENT)
+    if not has_all_heads or k.size(heads) != v.size(heads) or 0 in (*sizes, k.size(_SIZE), v.size(_SIZE)):
+        return NoMatch("the heads of q, k and v do not pair up")
+    return None
+
+
+def _build(b: Builder, operands: _Operands, steps: _Steps, roles: _Roles, softmax: Node) -> Value:
+    """Build the node, with the moves that bring the tensors into its layout and the result back."""
+    sizes = softmax.output.shape
+
+    def built(found: FoundMask, labelled: Labelled) -> Mask:
+        tensor = broadcastable(b, labelled, roles.layout(roles.queries, roles.keys), sizes)
+        if isinstance(found.mask, Fill):
+            return found.mask._replace(flags=tensor)
+        return Bias(tensor if found.factor == 1 else -tensor if found.factor == -1 else tensor * found.factor)
+
+    layout = roles.layout(roles.queries, _SIZE)
+    q = arranged(b, operands.q, layout)
+    k, v = (arranged(b, x, roles.layout(roles.keys, _SIZE)) for x in (operands.k, operands.v))
+    masks = tuple(built(*each) for each in steps.masks)
+    zeroing = built(*steps.zeroing) if steps.zeroing else None
+    assert not isinstance(zeroing, Bias)
+    layer = FusedAttention(
+        q, k, b.cast(v, q.dtype), steps.scale, steps.softcap, masks, zeroing, softmax.output.dtype
+    )
+    y = Labelled(b.cast(layer.node(b), v.dtype), layout)
+    # The model will put its result into the order that q came in. Groups that are split in that order cancel
+    # against the Reshape that merges them again.
+    order = operands.q.before_transposes().labels
+    if roles.group != _ABSENT and roles.queries in order[: order.index(roles.group)]:
+        y = Labelled(b.transpose(y.value, HEADS_FIRST), tuple(layout[axis] for axis in HEADS_FIRST))
+    return rearranged(b, y, operands.result, sizes)

@@ -15,10 +15,11 @@ import numpy as np
 
 from flow2onnx.builder import op_kinds
 from flow2onnx.builder.shape_values import elements
+from flow2onnx.formulas.attention import Bias, Mask
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dims import Dim
 from flow2onnx.ir.dtypes import Array
-from flow2onnx.optimizer.fusions.attention.masks import HIDES, Bias, Mask, flags_and_number
+from flow2onnx.optimizer.fusions.attention.masks import HIDES, flags_and_number
 from flow2onnx.optimizer.reshapes import without_unit_axes
 from flow2onnx.rewrite.patterns import scalar
 
@@ -29,7 +30,7 @@ def causal_offset(mask: Mask, lengths: tuple[Dim, Dim]) -> Dim | None:
     We follow the mask's flags back through casts, negations and changes of shape, to where they are made.
     """
     if isinstance(mask, Bias) and mask.tensor.is_const:
-        return _offset_of_constant(mask.tensor.array() * mask.sign, lengths)
+        return _offset_of_constant(mask.tensor.array(), lengths)
     found = flags_and_number(mask)
     if found is None:
         return None

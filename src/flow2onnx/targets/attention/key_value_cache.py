@@ -7,10 +7,12 @@ the past and the new parts separately, and has the joined tensors as two further
 
 from typing import NamedTuple
 
+from flow2onnx.formulas.attention import BATCH, LENGTH
 from flow2onnx.ir import Node
 from flow2onnx.ir.dims import Dim
-from flow2onnx.optimizer.fusions.attention.pattern import BATCH, LENGTH, UNTRANSPOSED, AttentionLayer, Heads
+from flow2onnx.optimizer.fusions.attention.heads import UNTRANSPOSED, Heads
 from flow2onnx.rewrite.patterns import depends_on, ranks_known
+from flow2onnx.targets.attention.layer import AttentionLayer
 
 
 class Cache(NamedTuple):
@@ -39,7 +41,7 @@ def cache_of(layer: AttentionLayer) -> Cache | None:
 def _append_that_gives(heads: Heads, layer: AttentionLayer) -> Node | None:
     """Return the Concat of two parts along the length that gives k or v, if it is in the layer's graph."""
     concat = heads.source.made_by("Concat")
-    if concat is None or heads.perm != UNTRANSPOSED or concat.graph is not layer.scores[0].graph:
+    if concat is None or heads.perm != UNTRANSPOSED or concat.graph is not layer.node.graph:
         return None
     if len(concat.inputs) != 2 or concat.attrs["axis"] != LENGTH or not ranks_known(concat):
         return None
@@ -62,5 +64,5 @@ def batch_sizes(layer: AttentionLayer) -> set[Dim]:
         else:
             sizes.add(heads.dim(BATCH))
     if sizes == {1}:
-        sizes.add(layer.scores[-1].shape[BATCH])
+        sizes.add(layer.scores_shape[BATCH])
     return sizes

@@ -1,8 +1,8 @@
 """Building the one mask that ONNX's Attention adds to the scores, from the masks of a layer.
 
-A layer may have several masks (see `masks.py`). A `Bias` is added as it is. A `Fill` replaces scores, which
-the op cannot do, so it becomes a bias that is low enough to have the same effect. Where the filled keys could
-still get weight in the source, `with_zero_keys` gives the exact result instead.
+A layer may have several masks (see `formulas/attention.py`). A `Bias` is added as it is. A `Fill` replaces
+scores, which the op cannot do, so it becomes a bias that is low enough to have the same effect. Where the
+filled keys could still get weight in the source, `with_zero_keys` gives the exact result instead.
 """
 
 import math
@@ -11,27 +11,34 @@ import numpy as np
 
 from flow2onnx.builder import Builder
 from flow2onnx.builder.shape_values import elements
+from flow2onnx.formulas.attention import Fill, Mask
 from flow2onnx.ir import Value
-from flow2onnx.ir.dtypes import FLOAT32, INT64
-from flow2onnx.optimizer.fusions.attention.masks import ABSORBS, Fill, Mask, flags_and_number
-from flow2onnx.optimizer.fusions.attention.score_bounds import NO_WEIGHT, largest_magnitude
-
-_LARGEST_FLOAT = float(np.finfo(FLOAT32).max)
-# Attention gives zeros for a row whose mask is all the lowest float, where a softmax gives the mean.
-_LOWEST = float(np.nextafter(np.finfo(FLOAT32).min, np.float32(0)))
+from flow2onnx.ir.dtypes import BOOL, FLOAT32, INT64, DType
+from flow2onnx.optimizer.fusions.attention.masks import ABSORBS, flags_and_number
+from flow2onnx.targets.attention.score_bounds import NO_WEIGHT, largest_magnitude
 
 
-def added_mask(b: Builder, masks: list[Mask], lengths: Value) -> Value:
-    """Return the sum of all the masks, for every query and key.
+def added_mask(b: Builder, masks: list[Mask], lengths: Value, dtype: DType) -> Value:
+    """Return the sum of all the masks, for every query and key. Only float32 is low enough for a fill.
 
     `lengths` holds the numbers of queries and of keys.
     """
-    return _for_each_query_and_key(b, _sum_of(b, masks), lengths)
+    return _for_each_query_and_key(b, _sum_of(b, masks, dtype), lengths)
 
 
-def may_be_infinite(masks: list[Mask]) -> bool:
+def infinite_mask(b: Builder, fill: Fill, sees_a_key: Value, lengths: Value, dtype: DType) -> Value:
+    """Return a mask of -infinity for the keys that `fill` hides, but of 0 for each query that sees no key.
+
+    This is for float16, where no finite number is too low for the scores to change it. The caller sees to
+    the results of those queries.
+    """
+    hidden = b.where(b.cast(sees_a_key, BOOL), b.const(-math.inf, dtype), 0)
+    return _for_each_query_and_key(b, fill.choose(b, 0.0, hidden, dtype), lengths)
+
+
+def may_be_infinite(masks: list[Mask], dtype: DType) -> bool:
     """Tell whether the masks may add up to -infinity, as two masks of the lowest float do."""
-    return sum(map(_magnitude, masks)) > _LARGEST_FLOAT
+    return sum(map(_magnitude, masks)) > float(np.finfo(dtype).max)
 
 
 def nan_for_rows_of_infinity(b: Builder, mask: Value) -> Value:
@@ -68,10 +75,10 @@ def with_zero_keys(
     later_masks = masks[index + 1 :]
     # `visible` is the mask for the real keys, and `hidden` that for the keys of zeros. A filled score is the
     # fill's number, plus whatever the later masks add to that.
-    filled_score = _sum_of(b, later_masks) + weak.number if later_masks else weak.number
-    added_to_visible = _sum_of(b, other_masks) if other_masks else 0.0
-    visible = _for_each_query_and_key(b, weak.choose(b, added_to_visible, -math.inf), lengths)
-    hidden = _for_each_query_and_key(b, weak.choose(b, -math.inf, filled_score), lengths)
+    filled_score = _sum_of(b, later_masks, FLOAT32) + weak.number if later_masks else weak.number
+    added_to_visible = _sum_of(b, other_masks, FLOAT32) if other_masks else 0.0
+    visible = _for_each_query_and_key(b, weak.choose(b, added_to_visible, -math.inf, FLOAT32), lengths)
+    hidden = _for_each_query_and_key(b, weak.choose(b, -math.inf, filled_score, FLOAT32), lengths)
     if hidden.shape != visible.shape:
         hidden = b.expand(hidden, b.shape(visible))
     best_hidden = b.reduce("Max", hidden, [-1])
@@ -88,21 +95,23 @@ def with_zero_keys(
     return mask, b.concat([k, appended_k * 0], -2), b.concat([v, appended_v], -2)
 
 
-def _sum_of(b: Builder, masks: list[Mask]) -> Value:
+def _sum_of(b: Builder, masks: list[Mask], dtype: DType) -> Value:
     """Add up the masks. A fill becomes a number so low that adding a score to it changes nothing."""
+    lowest = np.finfo(dtype).min
+    # Attention gives zeros for a row whose mask is all the lowest float, where a softmax gives the mean.
+    nearly_lowest = float(np.nextafter(lowest, dtype.type(0)))
     total: Value | None = None
     for mask in masks:
         if isinstance(mask, Fill):
-            number = max(min(mask.number, ABSORBS), _LOWEST)
-            total = mask.choose(b, visible=total or 0.0, hidden=number)
+            total = mask.choose(b, total or 0.0, max(min(mask.number, ABSORBS), nearly_lowest), dtype)
         else:
-            total = total + mask.build() if total else mask.build()
+            bias = b.cast(mask.tensor, dtype)
+            total = total + bias if total else bias
     assert total is not None
-    if all(isinstance(mask, Fill) or _magnitude(mask) < _LARGEST_FLOAT / 2 for mask in masks):
+    if all(isinstance(mask, Fill) or _magnitude(mask) < -float(lowest) / 2 for mask in masks):
         return total
-    # The lowest float is raised to `_LOWEST`. A Max would raise -infinity too, the sum of two such masks,
-    # which must stay below either one.
-    return b.where(b.op("Equal", total, -_LARGEST_FLOAT), _LOWEST, total)
+    # A Max would raise -infinity too, the sum of two such masks, which must stay below either one.
+    return b.where(b.op("Equal", total, float(lowest)), nearly_lowest, total)
 
 
 def _magnitude(mask: Mask) -> float:
