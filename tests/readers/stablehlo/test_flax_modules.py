@@ -1,6 +1,7 @@
 """A module of Flax NNX converts, and the variables that it writes become state. Flax itself is the oracle."""
 
 import functools
+from contextlib import ExitStack
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ import jax_oracle  # noqa: F401 (it has JAX compile faster)
 from converting import converted
 from flow2onnx.errors import ModelError, UnsupportedError
 from flow2onnx.readers.stablehlo.reader import read_jax_function
+from flow2onnx.verify.models.reference import describe_source
+from flow2onnx.verify.models.unrounded import start_unrounded
 from graphs import assert_same, checked_session
 from oracle import noise
 
@@ -232,3 +235,15 @@ def test_state_is_renamed_and_verified_over_several_calls(tmp_path):
     report = flow2onnx.export(Total().twice, path, input_signature=[BATCHES[0]], rename_inputs={"total": "h"})
     assert report.verification.status == "verified"
     assert [each.name for each in onnx.load(path).graph.output] == ["output_0", "h_next"]
+
+
+def test_a_state_in_bfloat16_has_a_reference_in_float32():
+    def add(self, x):
+        self.total[...] += x.astype(jnp.bfloat16) * x.astype(jnp.bfloat16)
+        return self.total[...]
+
+    x = np.full(3, 0.5, np.float32)
+    source = read_jax_function(Custom(add, total=nnx.Cache(jnp.full(3, 256, jnp.bfloat16))), [x])
+    with ExitStack() as stack:
+        outputs = start_unrounded(describe_source(source), source, stack).run({"x": x})
+    assert outputs["total_next"].tolist() == [256.75] * 3  # after three calls; bfloat16 stays at 256

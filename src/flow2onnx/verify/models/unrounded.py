@@ -67,7 +67,9 @@ def _unrounded(source: SourceModel) -> SourceModel:
     inputs = [replace(each, dtype=_widened(each.dtype), value=_widened(each.value)) for each in model.inputs]
     model = replace(model, functions=functions, inputs=inputs)
     if isinstance(source.original, JaxOriginal):
-        return replace(model, original=replace(source.original, exported=_widened_export(source.original)))
+        variables = {name: _widened(saved) for name, saved in source.original.variables.items()}
+        original = replace(source.original, exported=_widened_export(source.original), variables=variables)
+        return replace(model, original=original)
     return replace(model, runs_only_as_read=True)
 
 
