@@ -37,6 +37,7 @@ from flow2onnx.translate.inputs import declare_inputs
 from flow2onnx.translate.narrow_types import translate_widely
 from flow2onnx.translate.origins import origin_of
 from flow2onnx.translate.problems import Blocked, blocked_by, raise_if_blocked
+from flow2onnx.translate.ramps import merge_steps_into_ramps
 from flow2onnx.translate.registry import Handler, handler_for, handlers_of
 from flow2onnx.translate.run_time_values import (
     AT_RUN_TIME,
@@ -106,6 +107,7 @@ def translate(
         b.note(state_note(states))
     if any(node.subgraphs for node in b.graph.nodes):  # a branch or a loop may have results that nothing uses
         drop_unused_outputs(b.graph)
+    merge_steps_into_ramps(b)
     b.model.dim_labels = find_dim_labels(b.model, prepared.inputs)
     if has_text_ops(b.model.graph):
         from flow2onnx.translate.text.expansion import expand_text_ops
