@@ -20,7 +20,7 @@ from oracle import noise
 from verifying import spec
 
 
-def feeds(function, *specs, count=5):
+def feeds(function, *specs, count=5, with_edge_cases=False):
     """For each input, the arrays of the samples."""
     source = read_function(tf.function(function, autograph=False), specs)
     reference, runner = describe_source(source), TensorFlowRunner(original_program(source))
@@ -32,8 +32,10 @@ def feeds(function, *specs, count=5):
             raise RunError(str(error)) from error
 
     reference.run = run
-    samples = SampleSet(reference, source, None).first[:count]
+    sample_set = SampleSet(reference, source, None)
+    samples = sample_set.first[:count]
     assert len(samples) == count
+    samples += sample_set.edge_cases if with_edge_cases else []
     return list(zip(*(sample.feed.values() for sample in samples)))
 
 
@@ -108,6 +110,40 @@ def test_a_mask_is_as_long_as_the_cache_and_the_new_tokens():
     tokens = spec(None, None, dtype=tf.int32)
     for ids, mask, past in zip(*feeds(decoder, tokens, tokens, spec(None, None, 4))):
         assert mask.shape[1] == ids.shape[1] + past.shape[1] and ids.shape[1] != past.shape[1]
+
+
+def test_each_patch_of_an_image_has_a_place_in_the_text():
+    def interleaved(text, patches, places):
+        rows = tf.reshape(text, [-1, 2])
+        return tf.tensor_scatter_nd_update(rows, tf.reshape(places, [-1, 1]), tf.reshape(patches, [-1, 2]))
+
+    specs = spec(None, None, 2), spec(None, None, 37, 2), spec(None, None, dtype=tf.int32)
+    for text, patches, places in zip(*feeds(interleaved, *specs)):
+        assert text.shape[1] >= places.shape[1] == 37 * patches.shape[1]
+
+
+def test_sound_beside_text_is_long_enough_for_every_window():
+    def model(sound, text):
+        for width, stride in ((127, 64), (7, 3), (3, 2)):
+            sound = tf.nn.conv1d(sound, noise(width, 2, 2), stride, "VALID")
+        return tf.reduce_sum(sound, 1, keepdims=True) + text
+
+    sounds, _ = feeds(model, spec(None, None, 2), spec(None, None, 2))
+    lengths = {sound.shape[1] for sound in sounds}
+    assert len(lengths) > 1 and min(lengths) >= 895
+
+
+def test_an_optional_mask_fits_the_features_and_is_also_left_out():
+    def model(features, masks):
+        def embedded():
+            sides = tf.shape(masks)[2:4]
+            return tf.nn.avg_pool2d(tf.reshape(masks, [-1, sides[0], sides[1], 1]), 13, 13, "VALID")
+
+        return features + tf.cond(tf.shape(masks)[1] == 0, lambda: tf.ones_like(features), embedded)
+
+    _, masks = feeds(model, spec(None, 11, 11, 1), spec(None, None, None, None, 1), with_edge_cases=True)
+    assert {mask.shape[1] for mask in masks} == {0, 1}
+    assert all(side // 13 == 11 for mask in masks if mask.size for side in mask.shape[2:4])
 
 
 def test_named_dims_are_tied():

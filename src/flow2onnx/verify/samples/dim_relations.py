@@ -1,15 +1,18 @@
 """Finding the dynamic dims that follow from others, which random sizes would almost never get right.
 
-The equations come from the ONNX graph, whose shapes are symbolic (`builder/dim_equations.py`). The result is
-a function that corrects any shapes that the sampler has picked.
+The equations come from the ONNX graph, whose shapes are symbolic (`builder/dim_equations.py`). What their
+solution does not settle is left to `size_demands.py`. The result is a function that corrects any shapes that
+the sampler has picked.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
 
-from flow2onnx.builder.dim_equations import DimEquations, broadcast_pairs, forced_pairs
-from flow2onnx.ir import Graph
-from flow2onnx.ir.dims import Dim, Expr, substituted
+from flow2onnx.builder.dim_equations import DimEquations, DimPair, broadcast_pairs, forced_pairs
+from flow2onnx.ir import Graph, Node
+from flow2onnx.ir.dims import Dim, Expr, is_anonymous, substituted, symbols_in
 from flow2onnx.verify.samples.plans import Relation
+from flow2onnx.verify.samples.size_demands import Demand, demands_of, meeting
 from flow2onnx.verify.samples.spec import InputSpec, Shapes
 
 
@@ -24,23 +27,58 @@ def find_relation(graph: Graph, specs: Sequence[InputSpec]) -> Relation | None:
     for dims in symbolic_shapes:
         axis_of |= {str(dim): axis for axis, dim in enumerate(dims) if isinstance(dim, Expr)}
     equations = DimEquations(axis_of)
+    demands: dict[Demand, None] = {}
+    in_branches = _dims_in_branches(graph)
     for node in graph.walk():
         # Under broadcasting a dynamic dim could also be 1. We ignore that, since equal sizes always work.
-        for left, right in (*forced_pairs(node), *broadcast_pairs(node)):
+        for left, right in (*forced_pairs(node), *broadcast_pairs(node), *_scattered_pairs(node)):
             equations.equate(left, right)
+            for one, other in product(in_branches.get(left, [left]), in_branches.get(right, [right])):
+                demands[Demand(one - other)] = None
+        demands |= dict.fromkeys(demands_of(node))
     solved = equations.solved
-    if all(axis_of[symbol] == 0 for symbol in solved):
+    free_symbols = sorted(axis_of.keys() - solved.keys(), key=lambda symbol: (-axis_of[symbol], symbol))
+    unsolved = _open_demands(demands, solved, free_symbols)
+    if all(axis_of[symbol] == 0 for symbol in solved) and not unsolved:
         return None
-    free_symbols = axis_of.keys() - solved.keys()
 
     def relation(shapes: Shapes) -> Shapes:
-        known: dict[str, Dim] = {}
+        drawn: dict[str, int] = {}
         for dims, shape in zip(symbolic_shapes, shapes):
-            known |= {str(dim): size for dim, size in zip(dims, shape) if str(dim) in free_symbols}
+            drawn |= {str(dim): size for dim, size in zip(dims, shape) if str(dim) in free_symbols}
+        known: dict[str, Dim] = {**meeting(unsolved, drawn, free_symbols)}
         known |= {symbol: substituted(dim, known) for symbol, dim in solved.items()}
         return tuple(_evaluated(dims, known, shape) for dims, shape in zip(symbolic_shapes, shapes))
 
     return relation
+
+
+def _dims_in_branches(graph: Graph) -> dict[Dim, list[Dim]]:
+    """Return, for each dim of an If's results on which its branches differ, what it is in each of them."""
+    found: dict[Dim, list[Dim]] = {}
+    for node in graph.walk():
+        if node.op == "If":
+            for results in zip(node.outputs, *(branch.outputs for branch in node.subgraphs)):
+                for dim, *in_branches in zip(*(result.known_shape or () for result in results)):
+                    if is_anonymous(dim) and dim not in in_branches:
+                        found[dim] = in_branches
+    return found
+
+
+def _scattered_pairs(node: Node) -> Iterator[DimPair]:
+    """Yield the dims of a scatter's indices and updates, as when each patch of an image replaces a token."""
+    if node.op == "ScatterElements":
+        yield from zip(node[1].known_shape or (), node[2].known_shape or ())
+
+
+def _open_demands(demands: Iterable[Demand], solved: Mapping[str, Dim], free: Sequence[str]) -> list[Demand]:
+    """Return the demands that the solution does not settle, and that hang on the inputs' sizes alone."""
+    rewritten = (demand._replace(dim=substituted(demand.dim, solved)) for demand in demands)
+    return [
+        demand
+        for demand in dict.fromkeys(rewritten)
+        if isinstance(demand.dim, Expr) and symbols_in(demand.dim) <= set(free)
+    ]
 
 
 def _evaluated(dims: Sequence[Dim], known: dict[str, Dim], drawn: tuple[int, ...]) -> tuple[int, ...]:
