@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnxruntime
 
 from flow2onnx.cli.optimize import COMMAND
 from graphs import built, checked_session, finished, op_counts, weights
@@ -68,6 +69,15 @@ def results(*arrays, model="out.onnx", output=0):
     return actual, expected
 
 
+def as_onnxruntime_runs_it():
+    """Count the ops of out.onnx once onnxruntime has fused them."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = "fused.onnx", 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    onnxruntime.InferenceSession("out.onnx", options, providers=["CPUExecutionProvider"])
+    return op_counts(Path("fused.onnx").read_bytes())
+
+
 def ratio(actual, expected):
     """The ratio of signal to error in dB, worked out with none of the product's code."""
     expected = np.asarray(expected, np.float64)
@@ -123,3 +133,10 @@ def cnn(b, x):
     inner = b.op("Clip", convolution(b, x, 16, "depthwise", group=16), 0.0, 6.0)
     x = b.op("Relu", named(b, "sum").op("Add", x, convolution(b, inner, 16, "project")))
     return dense(b, b.op("Flatten", x), 10, "logits")
+
+
+def tied_embedding(b, ids):
+    """A language model's ends: one table of 64 words gives the embeddings, and the logits too."""
+    table = b.const(weights(64, 40))
+    hidden = b.op("Tanh", b.gather(table, ids) @ b.const(weights(40, 40, seed=2) / 6))
+    return b.op("LayerNormalization", hidden, np.abs(weights(40)) + 1, weights(40)) @ b.transpose(b.unsqueeze(table, [0]), [0, 2, 1])

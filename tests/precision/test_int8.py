@@ -3,23 +3,25 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 from flow2onnx.precision.int8 import Int8
 from flow2onnx.targets import ONNXRUNTIME
-from graphs import built, finished, op_counts, weights
-from lowered_models import cnn, convolution, decibels, dense, initializers, lower, mlp, noise, save
+from graphs import built, finished, weights
+from lowered_models import (
+    as_onnxruntime_runs_it,
+    cnn,
+    convolution,
+    decibels,
+    dense,
+    initializers,
+    lower,
+    mlp,
+    noise,
+    save,
+)
 
 PICTURES = noise(32, 3, 8, 8)
-
-
-def as_onnxruntime_runs_it():
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = "fused.onnx", 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    onnxruntime.InferenceSession("out.onnx", options, providers=["CPUExecutionProvider"])
-    return op_counts(Path("fused.onnx").read_bytes())
 
 
 @pytest.mark.min_opset(13)

@@ -110,3 +110,11 @@ def test_substituting_a_symbol_simplifies_the_functions_of_it():
     assert dims.substituted(formula, {"m": n}) == 4 * n
     assert dims.substituted(formula, {"m": 5, "n": 5}) == 20
     assert dims.symbols_in(formula) == {"m", "n"}
+
+
+def test_a_mask_that_is_reshaped_by_the_sizes_of_its_ids():
+    def reshaped(ids, mask):
+        return tf.gather(TABLE, ids) * tf.reshape(tf.cast(mask, tf.float32), [*tf.unstack(tf.shape(ids)), 1])
+
+    inputs, _ = interface(as_file(reshaped, *named(IDS, "ids", "mask")))
+    assert inputs == {"ids": ["batch", "sequence"], "mask": ["batch", "sequence"]}

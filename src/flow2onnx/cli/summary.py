@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from flow2onnx.cli.precision import precision_rows
+from flow2onnx.cli.precision import precision_rows, survey_rows
 from flow2onnx.cli.rows import labelled_rows, readable_size
 from flow2onnx.cli.tensor_lists import ListedTensor, tensor_lines
 from flow2onnx.cli.terminal import Line
@@ -36,6 +36,8 @@ def summary_lines(report: Report, seconds: float, *, verbose: bool) -> Iterator[
             yield from labelled_rows("runs in", _releases(result.oldest_releases))
         if verbose and result.declined:  # why rewrite rules left some patterns as they were
             yield from labelled_rows("declined", result.declined)
+        if report.survey:
+            yield from labelled_rows("tried", survey_rows(report.survey))
         if report.precision:
             for label, texts in precision_rows(report.precision, result.size, verbose=verbose).items():
                 yield from labelled_rows(label, texts)

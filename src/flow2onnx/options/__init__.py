@@ -13,7 +13,16 @@ from flow2onnx.errors import UsageError
 
 OPSETS = range(11, 27)
 DEFAULT_OPSET = 18
-DEFAULT_MIN_SNR = {"float16": 35.0, "int8": 15.0, "int8-weights": 15.0}  # in dB, for each lower precision
+AUTO = "auto"  # the precision that stands for the fastest of the others
+# The default budget in dB, for each lower precision.
+DEFAULT_MIN_SNR = {
+    "float16": 35.0,
+    "int8": 15.0,
+    "int8-dynamic": 15.0,
+    "int8-weights": 15.0,
+    "int4-weights": 15.0,
+    AUTO: 20.0,
+}
 FLOAT32 = "float32"  # the precision that lets float64 ops be computed in float32
 OUR_METADATA = "flow2onnx."  # the prefix of the metadata keys that record how a file was made
 IDLE_TARGETS = ("rs4", "rs5", "rs6", "caffe2", "nhwc")  # tf2onnx's targets, which we take and ignore

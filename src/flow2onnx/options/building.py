@@ -285,7 +285,7 @@ def _precision(request: Request) -> Precision | None:
         choices = ", ".join([*DEFAULT_MIN_SNR, FLOAT32])
         raise UsageError(f"there is no precision {name!r}: choose from {choices}")
     if name == "int8" and samples is None:
-        raise UsageError("--precision int8 needs --sample-inputs to calibrate on; int8-weights needs none")
+        raise UsageError("--precision int8 needs --sample-inputs to calibrate on; int8-dynamic needs none")
     budget = DEFAULT_MIN_SNR[name] if min_snr is None else min_snr
     return Precision(name, budget, samples, is_plotted=request.get("plot") is not None)
 

@@ -40,7 +40,7 @@ class Flag(NamedTuple):
 
 _OPSETS = f"{OPSETS[0]} to {OPSETS[-1]}"
 _TARGETS = "onnxruntime, tensorrt, openvino, opencv, tract, web, or a device"
-_DEFAULT_BUDGETS = ", ".join(f"{decibels:g} for {name}" for name, decibels in DEFAULT_MIN_SNR.items())
+_DEFAULT_BUDGETS = f"default: {min(DEFAULT_MIN_SNR.values()):g} to {max(DEFAULT_MIN_SNR.values()):g}"
 
 # fmt: off
 READING = (
@@ -84,7 +84,7 @@ RESULT = (
 PRECISION = (
     Flag("precision", Kind.VALUE, "NAME", f"{', '.join(DEFAULT_MIN_SNR)}; or {FLOAT32}, for float64 ops"),
     Flag("min_snr", Kind.VALUE, "DB", f"the least ratio of signal to error ({_DEFAULT_BUDGETS})", float),
-    Flag("plot", Kind.VALUE, "FILE", "draw the error by layer, as .svg or .png", Path),
+    Flag("plot", Kind.VALUE, "FILE", "draw the error by layer, or what auto tried, as .svg or .png", Path),
 )
 MISSING_OPS = (
     Flag("custom_ops", Kind.LIST, "OP[:DOMAIN]", "ops to keep as they are, for your runtime"),

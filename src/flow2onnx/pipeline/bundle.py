@@ -23,7 +23,7 @@ from flow2onnx.writer.tokenizer_folder import TokenizerFolder
 
 if TYPE_CHECKING:
     from flow2onnx.pipeline.hand_over import HandOver
-    from flow2onnx.precision.evidence import Evidence
+    from flow2onnx.precision.evidence import Evidence, Survey
     from flow2onnx.verify import Verdict
 
 
@@ -43,6 +43,7 @@ class Part:
     draft: Draft = field(init=False)
     verdict: Verdict | None = None
     evidence: Evidence | None = None  # what a lower precision gained and cost
+    survey: Survey | None = None  # what `--precision auto` has tried
     hand_over: HandOver | None = None  # writes the test data, if that is asked for
     test_data: WrittenSets | None = None
 
@@ -57,7 +58,7 @@ class Part:
         result = describe(model, self.target, files, self.draft.size, self.loads, self.layout)
         notes = [*job.options.notes, *model.notes]
         report = replace(job.report(self.verdict), notes=notes, result=result, precision=self.evidence)
-        return report.with_test_data(self.test_data)
+        return replace(report, survey=self.survey).with_test_data(self.test_data)
 
 
 class Destination(Protocol):

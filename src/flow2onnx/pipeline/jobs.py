@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from flow2onnx.builder import Builder
 from flow2onnx.ir import Model
 from flow2onnx.optimizer import passes_for
-from flow2onnx.options import Options, Progress, Verification
+from flow2onnx.options import AUTO, Options, Progress, Verification
 from flow2onnx.pipeline import provenance
 from flow2onnx.pipeline.fixed_shapes import fixed_shapes_flag
 from flow2onnx.pipeline.io_names import apply_names, plan_names, with_state_renamed
@@ -52,6 +52,7 @@ class Job(ExitStack, ABC):
         super().__init__()
         self.options = options
         self.verification = verification  # None with --no-verify
+        self._has_budget = options.precision is not None
         self.target = target_for(options)
         self.passes = passes_for(self.target.max_rank, options.optimize)
         # Each input's and output's name in the file, by its name in the source.
@@ -69,7 +70,13 @@ class Job(ExitStack, ABC):
     @property
     def verifies_draft(self) -> bool:
         """Whether the written file is compared with the source. A lower precision has a check of its own."""
-        return self.verification is not None and not self.options.precision
+        return self.verification is not None and not self._has_budget
+
+    def settle_precision(self, name: str | None) -> None:
+        """Replace `--precision auto` with its choice, so that the file records that. None is float32."""
+        precision = self.options.precision
+        if precision and precision.name == AUTO:
+            self.options = replace(self.options, precision=replace(precision, name=name) if name else None)
 
     @abstractmethod
     def stated_options(self) -> dict[str, object]:

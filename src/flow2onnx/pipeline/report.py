@@ -19,7 +19,7 @@ from flow2onnx.rewrite.rules import explain_declined
 from flow2onnx.targets import Target
 
 if TYPE_CHECKING:
-    from flow2onnx.precision.evidence import Evidence
+    from flow2onnx.precision.evidence import Evidence, Survey
     from flow2onnx.verify import Verdict
 
 _FROM_WORST_TO_BEST = ("mismatch", "not verified", "verified")
@@ -79,6 +79,7 @@ class Report:
     result: Result | None = None  # None if a file was only checked
     ops_before: Mapping[str, int] | None = None  # of an ONNX model that was optimized
     precision: Evidence | None = None  # of a model whose precision was lowered
+    survey: Survey | None = None  # of `--precision auto`
     signatures: Mapping[str, Report] = field(
         default_factory=dict
     )  # each one's own, if several were converted

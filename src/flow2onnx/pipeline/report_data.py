@@ -104,6 +104,7 @@ def _keys_of_one_file(report: Report, hashes: dict[str, str]) -> dict[str, Any]:
         "verification": verdict_as_data(report),
         "precision": asdict(report.precision) if report.precision else None,
         "test_data": asdict(report.test_data) if report.test_data else None,
+        "precision_survey": asdict(report.survey) if report.survey else None,
         "tokenizer": report.tokenizer,
     }
 

@@ -19,8 +19,10 @@ from pathlib import Path
 
 from flow2onnx import optimizer, targets
 from flow2onnx.builder import Builder
+from flow2onnx.errors import UsageError
 from flow2onnx.onnx_file.streams import digest
 from flow2onnx.optimizer.boundaries import make_channels_first
+from flow2onnx.options import AUTO
 from flow2onnx.pipeline.bundle import Bundle, Part, SingleFile
 from flow2onnx.pipeline.jobs import Job
 from flow2onnx.pipeline.report import describe_layout
@@ -69,7 +71,12 @@ def refuse_unfit_precision(bundle: Bundle) -> None:
         if precision := part.job.options.precision:
             from flow2onnx.precision.stage import refuse_what_cannot_be_lowered
 
-            refuse_what_cannot_be_lowered(part.builder, precision)
+            if precision.name == AUTO and len(bundle.parts) > 1:
+                raise UsageError(
+                    "--precision auto is for one signature: let it choose for the one that matters most, and"
+                    " pass the flags that it gives for all"
+                )
+            refuse_what_cannot_be_lowered(part.builder, part.target, precision.name)
 
 
 def lower_precision(bundle: Bundle) -> None:
@@ -89,6 +96,8 @@ def lower_precision(bundle: Bundle) -> None:
         models.append(stage.Lowering(part.builder, job.target, job.options.precision, baseline))
     for part, lowered in zip(bundle.parts, stage.lower_precision(models, bundle.progress)):
         part.builder, part.verdict, part.evidence = lowered.builder, lowered.verdict, lowered.evidence
+        part.survey = lowered.survey
+        part.job.settle_precision(lowered.evidence.precision if lowered.evidence else None)
 
 
 def lower_to_target(bundle: Bundle) -> None:
@@ -145,13 +154,15 @@ def check(bundle: Bundle) -> None:
 
 
 def plot(bundle: Bundle) -> None:
-    """Draw the error by layer, if `--plot` asks for it."""
+    """Draw the error by layer, or what `--precision auto` has tried, if `--plot` asks for it."""
     for part in bundle.parts:
         if path := part.job.options.plot:
             from flow2onnx.precision.plot import write_plot
 
             protected = [*part.draft.stage.inputs, part.draft.stage.target]
-            part.builder.model.notes += write_plot(path, part.evidence, part.verdict, protected)
+            part.builder.model.notes += write_plot(
+                path, part.survey or part.evidence, part.verdict, protected
+            )
 
 
 def publish(bundle: Bundle) -> None:

@@ -1,11 +1,14 @@
-"""Lower precision within an error budget: float16, int8, and int8 weights. See docs/precision.md.
+"""Lower precision within an error budget: float16, int8 and int4. See docs/precision.md.
 
-A `Scheme` says what the layers of one precision are, and makes variants of the model. `search` finds the
-fewest layers to keep in float32, `meter` measures each variant, and `stage` puts these together.
-`measurement` defines the figure and its uncertainty. `masks` and `growth` read from the graph what no sample
-shows: which elements are no signal, and which tensors can outgrow the samples.
-`judging` prepares that meter, for the search and for `finished_file`, which checks a file written earlier.
-`shared_weights` keeps a weight of several signatures in one form.
+    stage           verifies the float32 model, and hands it to one of the next two
+    one_scheme      lowers it to one precision. `schemes` has the `Scheme` for each, which makes variants of
+                    the model. `budget` and `search` find the fewest layers to keep in more bits
+    fastest         does that for each precision, and times the results
+    judging, meter  measure a variant, or with `finished_file` a file that was written earlier
+    measurement     defines the figure and its uncertainty
+    masks, growth   read from the graph what no sample shows: which elements are no signal, and which tensors
+                    can outgrow the samples
+    shared_weights  keeps a weight of several signatures in one form
+
 Only `stage`, `judging`, `finished_file`, `plot` and the plain data of `evidence` are used from outside.
-It imports `verify`, for samples and runtimes, and all that is below it.
 """

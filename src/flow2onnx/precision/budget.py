@@ -51,6 +51,7 @@ class Choice(NamedTuple):
     kept: dict[Node, float]  # the float32 layers, each with the dB of the outputs if it alone is lowered
     outputs: Sequence[Measurement]
     decibels_with_none_kept: float  # the score of the worst output if all layers are lowered
+    widened: Collection[Node] = ()  # the lowered layers that have the scheme's wider type
 
 
 @dataclass
@@ -79,21 +80,25 @@ class Trials:
             return Choice(scheme.layers, {}, outputs, with_all_lowered)
 
         ranking = self._rank()
-        heavy = [index for index, (layer, _) in enumerate(ranking) if is_heavy(scheme.main_node(layer))]
-        most = max(heavy, default=len(ranking) - 1)  # keeping more would leave no heavy layer lowered
+        remedies = scheme.remedies(ranking)
+        alone = {layer: search.decibels(error) for layer, error in ranking}
+        heavy = [index for index, each in enumerate(remedies) if is_heavy(scheme.main_node(each.layer))]
+        most = max(heavy, default=len(remedies) - 1)  # taking more would leave no heavy layer lowered
 
         @cache
         def keeping(count: int) -> Choice:
-            """Measure the variant that keeps the `count` most harmful layers in float32."""
-            kept = {layer: search.decibels(error) for layer, error in ranking[:count]}
+            """Measure the variant that takes the first `count` remedies."""
+            kept = {each.layer: alone[each.layer] for each in remedies[:count] if not each.widens}
+            widened = [each.layer for each in remedies[:count] if each.layer not in kept]
             lowered = scheme.worth_lowering([layer for layer in scheme.layers if layer not in kept])
             if count == 0 and most > 0:  # this one was measured above, and is not the last resort
                 return Choice(lowered, kept, outputs, with_all_lowered)
-            found = self._measure(lowered, f"keeping {count} in float32", is_last_resort=count == most)
-            return Choice(lowered, kept, found, with_all_lowered)
+            stage = f"keeping {len(kept)} in float32" + f" and {len(widened)} in more bits" * bool(widened)
+            found = self._measure(lowered, stage, widened, is_last_resort=count == most)
+            return Choice(lowered, kept, found, with_all_lowered, widened)
 
         count = search.fewest_to_keep(
-            [error for _, error in ranking],
+            [remedy.error for remedy in remedies],
             lambda count: search.power(_least_score(keeping(count).outputs)),
             search.power(self.min_snr),
             most=most,
@@ -101,18 +106,23 @@ class Trials:
         return keeping(count)
 
     def _measure(
-        self, lowered: Collection[Node], stage: str, *, is_last_resort: bool = False
+        self,
+        lowered: Collection[Node],
+        stage: str,
+        widened: Collection[Node] = (),
+        *,
+        is_last_resort: bool = False,
     ) -> list[Measurement]:
         """Measure the outputs on the judged samples, with these layers lowered.
 
         Clipping takes long to estimate, so that is done only for a variant that may become the result: one
         that meets the budget so far, or the last resort, which is returned even if it misses the budget.
         """
-        variant = partial(self.scheme.variant, lowered, self.watched)
+        variant = partial(self.scheme.variant, lowered, self.watched, widened)
         outputs = self.meter.measure(variant, partial(self.progress, stage))
         if is_last_resort or _least_score(outputs) >= self.min_snr:
             outputs = self._with_doubt_about_clipping(outputs, lowered)
-        untouched = self.flow.outputs.keys() - outputs_behind(self.flow, lowered)
+        untouched = self.flow.outputs.keys() - outputs_behind(self.flow, self.scheme.nodes_of(lowered))
         return [each.untouched() if each.name in untouched else each for each in outputs]
 
     def _with_doubt_about_clipping(
@@ -161,7 +171,9 @@ class Trials:
             """Return the worst output's squared error over its signal, with just these layers lowered."""
             self.progress("ranking the layers", min(places[layer] for layer in layers) / len(places))
             try:
-                outputs = self.meter.interface.measure(Probe(scheme.variant(layers, self.watched)).run, calls)
+                outputs = self.meter.interface.measure(
+                    Probe(scheme.simulation(layers, self.watched)).run, calls
+                )
             except RunError:  # such as an index that rounding took out of range
                 return search.power(-DECIBEL_LIMIT)
             return search.power(min((each.measured for each in outputs), default=DECIBEL_LIMIT))

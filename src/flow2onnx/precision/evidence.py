@@ -63,3 +63,26 @@ class Evidence(Judgement):
     latency_after: float
     calls_in_a_row: int = 0  # on which a model with state was judged, with the state fed back
     layers: Sequence[Layer] = ()  # all layers, if a plot was asked for
+    widened_layers: Sequence[Layer] = ()  # those of `int4-weights` that have 8 bits
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One precision that `--precision auto` has tried, or has passed over."""
+
+    precision: str
+    size: int | None = None  # in bytes
+    latency: float | None = None  # in milliseconds, for one batch
+    decibels: float | None = None  # of its worst output
+    why_not: str = ""  # why it could not win, whatever its speed
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What `--precision auto` has tried and chosen. These are the report's keys in `precision_survey`."""
+
+    chosen: str
+    flags: str  # which write the same file in the place of `--precision auto`. None are needed for float32.
+    min_snr: float
+    runtime: str  # where the files were timed
+    candidates: Sequence[Candidate]

@@ -34,7 +34,7 @@ def judge_file(judge: Judge, file: Path, *, needs_real_samples: bool) -> Verdict
     overflow. So if it misses the budget on generated inputs, that is no mismatch.
     """
     names = _names_in_the_file(judge, file)
-    prepared = judge.prepare((), holds_out=False)
+    prepared = judge.prepare(())
     if isinstance(prepared, Verdict):
         raise NotMeasurable(f"the source's conversion to float32 is a mismatch too: {prepared.reason}")
     outputs = _measure(judge, file, names)

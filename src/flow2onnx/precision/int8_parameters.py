@@ -6,7 +6,7 @@ neighbours in a row of weights. If no two of them add up to more than 128 steps,
 one unit of the quantized integer, so a weight's steps are its value divided by its scale.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from flow2onnx.precision.weights import LARGEST_STEP, Quantized, channel_axis, s
 
 _LARGEST_PAIR = 128
 _LARGEST_BIAS = 2**30  # in steps; the other half of an int32 is for the sum of products
+
+Pairs: TypeAlias = list[tuple[slice, slice]]
 
 
 class Surroundings(NamedTuple):
@@ -47,18 +49,14 @@ def parameters(product: Node, around: Surroundings) -> tuple[Quantized, Array | 
     if around.result_factors is not None:
         rows, bias = rows * around.result_factors.reshape(-1, 1), bias * around.result_factors.ravel()
 
-    # Each row's scale has to cover its largest weight, its bias and its largest pair.
-    pairs = _pairs(channels, is_depthwise=groups == outputs > 1 and channels == 1)
-    limits = [np.abs(rows).max(axis=1), np.abs(bias) / around.input_scale * LARGEST_STEP / _LARGEST_BIAS]
-    limits += [np.abs(rows[:, first] + rows[:, second]).max(axis=1, initial=0) for first, second in pairs]
-    scale = scale_for(np.max(limits, axis=0))
+    pairs = weight_pairs(channels, is_depthwise=groups == outputs > 1 and channels == 1)
+    room_for_bias = np.abs(bias) / around.input_scale * LARGEST_STEP / _LARGEST_BIAS
+    scale = scale_for(np.maximum(row_limits(rows, pairs), room_for_bias))
 
     exact = (rows / scale[:, None]).reshape(groups, outputs // groups, -1)
     steps = around.inputs.rounded(exact) if around.inputs.count else np.rint(exact)
     steps = steps.reshape(outputs, -1)
-    for first, second in pairs:  # making up for other weights' errors may have taken a pair a little too far
-        lowest, highest = -_LARGEST_PAIR - steps[:, first], _LARGEST_PAIR - steps[:, first]
-        steps[:, second] = np.clip(steps[:, second], lowest, highest)
+    clip_pairs(steps, pairs)
     if around.inputs.count:
         mean_error = (steps.reshape(exact.shape) - exact) @ around.inputs.means[..., None]
         bias = bias - scale * mean_error.ravel()
@@ -98,7 +96,21 @@ def _floats(value: Value) -> Array:
     return (stored(value) or value).array().astype(FLOAT32, copy=False)
 
 
-def _pairs(channels: int, *, is_depthwise: bool) -> list[tuple[slice, slice]]:
+def row_limits(rows: Array, pairs: Pairs) -> Array:
+    """Return what each row's scale has to cover: its largest weight, and its largest pair."""
+    sums = [np.abs(rows[:, first] + rows[:, second]).max(axis=1, initial=0) for first, second in pairs]
+    limits: Array = np.max([np.abs(rows).max(axis=1), *sums], axis=0)
+    return limits
+
+
+def clip_pairs(steps: Array, pairs: Pairs) -> None:
+    """Cut, in place, each pair that making up for other weights' errors has taken a little too far."""
+    for first, second in pairs:
+        lowest, highest = -_LARGEST_PAIR - steps[:, first], _LARGEST_PAIR - steps[:, first]
+        steps[:, second] = np.clip(steps[:, second], lowest, highest)
+
+
+def weight_pairs(channels: int, *, is_depthwise: bool = False) -> Pairs:
     """Return each way in which a kernel may pair a row's weights, as a slice of firsts and one of seconds.
 
     With an odd number of channels, the pairs depend on whether the kernel pads each pixel's channels. Then

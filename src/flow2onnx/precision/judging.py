@@ -6,6 +6,7 @@ The *judged* samples are those on which the error is measured, as opposed to tho
 one batch of samples together with the outputs that are expected for it.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -65,13 +66,18 @@ class Judge:
     meter: Meter
     progress: Progress
 
-    def prepare(self, watched: Sequence[Value], *, holds_out: bool) -> Prepared | Verdict:
+    def for_precision(self, name: str) -> "Judge":
+        """Return a judge for one of the precisions that `auto` tries, with the same samples and budget."""
+        meter = self.meter.with_first(REAL_ROUNDING) if name == "float16" else self.meter
+        return replace(self, precision=replace(self.precision, name=name, is_plotted=False), meter=meter)
+
+    def prepare(self, watched: Sequence[Value], fewest_to_hold_out: float = math.inf) -> Prepared | Verdict:
         """Verify the float32 model, and give the meter the judged calls.
 
         If the float32 model does not match its source, that verdict is returned in place of a `Prepared`.
 
-        The tensors in `watched` are measured beside the outputs. With `holds_out`, only some of the samples
-        judge, and the others are left for calibration.
+        The tensors in `watched` are measured beside the outputs. If the user has given at least
+        `fewest_to_hold_out` batches, only some of them judge, and the others are left for calibration.
         """
         b, flow, progress = self.b, self.flow, self.progress
         progress("verifying float32" if self.baseline.settings else "making samples")
@@ -84,7 +90,7 @@ class Judge:
             if samples.verdict and samples.verdict.status == Status.MISMATCH:
                 return samples.verdict
             self._refuse_a_random_model(run, samples)
-            samples.divide(holds_out=holds_out)
+            samples.divide(fewest_to_hold_out)
             input_levels = levels_of_inputs(samples.feeds(range(len(samples))))
             switches = find_switches(flow.graph, input_levels)
             masks = Masks(b, flow, switches, watched)

@@ -4,6 +4,7 @@ A *variant* is a copy of the float32 model in which some of the layers have the 
 samples are those on which the error is measured, as opposed to those that calibrate.
 """
 
+import copy
 import pickle
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ from flow2onnx.runtimes import Arrays, Runner
 from flow2onnx.runtimes.child_process import Child
 from flow2onnx.runtimes.errors import Missing, RunError, Stopped
 from flow2onnx.runtimes.file_runtime import ONNXRUNTIME, FileRuntime
-from flow2onnx.runtimes.latency import latencies
+from flow2onnx.runtimes.latency import latencies, latencies_in
 from flow2onnx.runtimes.onnxruntime import FileInterface
 from flow2onnx.targets import Target
 from flow2onnx.targets.checking import file_runtimes
@@ -69,6 +70,12 @@ class Meter:
         self.interface = interface
         self._files: list[Path] = []
         self._outputs: list[str] = []
+
+    def with_first(self, runtime: FileRuntime) -> "Meter":
+        """Return a meter for the same calls that measures in one more runtime."""
+        meter = copy.copy(self)
+        meter._runtimes = [runtime, *self._runtimes]
+        return meter
 
     def write(self, b: Builder, name: str, *, rounds: bool = False) -> Draft:
         """Write the model to a file, in place of an earlier one of this name. `b` cannot be used again.
@@ -159,6 +166,20 @@ class Meter:
         """Return the milliseconds that each file takes for this feed, on one thread of onnxruntime."""
         with withholding_values(feed):
             return latencies(self._child, paths, feed)
+
+    @property
+    def final_runtime(self) -> FileRuntime:
+        """The runtime that the file is for: the first of the targets that can be run here, or onnxruntime."""
+        return next(
+            (each for each in self._runtimes if each not in (ONNXRUNTIME, REAL_ROUNDING)), ONNXRUNTIME
+        )
+
+    def final_latencies(self, paths: Sequence[Path], feed: Arrays) -> list[float]:
+        """Return the milliseconds that each file takes for this feed in `final_runtime`."""
+        if self.final_runtime is ONNXRUNTIME:
+            return self.latencies(paths, feed)
+        with withholding_values(feed):
+            return latencies_in(self.final_runtime, paths, feed)
 
 
 def _run_with_names(runner: Runner, names: Mapping[str, str], feed: Arrays) -> Arrays:

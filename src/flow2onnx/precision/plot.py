@@ -1,4 +1,4 @@
-"""`--plot`: the error by layer, for a lower precision and for a mismatch alike."""
+"""`--plot`: the error by layer of a lower precision or a mismatch, or what `--precision auto` has tried."""
 
 import io
 import math
@@ -11,7 +11,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from flow2onnx.errors import printable
-from flow2onnx.precision.evidence import Evidence, Layer
+from flow2onnx.precision.evidence import Evidence, Layer, Survey
 from flow2onnx.precision.search import decibels
 from flow2onnx.verify import Verdict
 from flow2onnx.writer.atomic_files import write_file
@@ -32,11 +32,13 @@ _STYLE: Any = {
 
 
 def write_plot(
-    path: Path, evidence: Evidence | None, verdict: Verdict | None, in_use: Sequence[Path]
+    path: Path, evidence: Evidence | Survey | None, verdict: Verdict | None, in_use: Sequence[Path]
 ) -> list[str]:
     """Write the picture, or return a note on why there is none. No file that is `in_use` is overwritten."""
     cause = verdict and verdict.cause
-    if evidence and evidence.layers:
+    if isinstance(evidence, Survey):
+        picture = _draw_survey(evidence, path)
+    elif evidence and evidence.layers:
         title = f"{evidence.precision}: the error by layer, against float32"
         picture = _draw(evidence.layers, title, "kept in float32", evidence.min_snr, path)
     elif verdict and cause and cause.layers:
@@ -78,8 +80,37 @@ def _draw(layers: Sequence[Layer], title: str, marked_as: str, limit: float | No
         axes.set_title(printable(title), loc="left")
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-        format, content = path.suffix[1:].lower(), io.BytesIO()
-        figure.savefig(content, format=format, dpi=150, metadata={"Date": None} if format == "svg" else None)
+        return _as_file(figure, path)
+
+
+def _draw_survey(survey: Survey, path: Path) -> bytes:
+    """Return a picture of each precision's latency, size and error, as three bar charts side by side."""
+    tried = [each for each in survey.candidates if each.size is not None]
+    columns = {
+        f"latency in {survey.runtime}, ms": [each.latency for each in tried],
+        "size, MB": [each.size and each.size / 1e6 for each in tried],
+        "signal to error, dB": [each.decibels for each in tried],
+    }
+    colours = [_MARKED_COLOUR if each.precision == survey.chosen else _COLOUR for each in tried]
+    with rc_context(_STYLE):
+        figure = Figure(figsize=(9, 1.2 + 0.35 * len(tried)), layout="constrained")
+        panels = figure.subplots(1, len(columns), sharey=True)
+        for axes, (label, values) in zip(panels, columns.items()):
+            bars = axes.barh([each.precision for each in tried], [x or 0 for x in values], color=colours)
+            axes.bar_label(bars, ["" if x is None else f"{x:.3g}" for x in values], padding=3)
+            axes.set_xlabel(label)
+            axes.margins(x=0.2)
+            axes.spines[["top", "right"]].set_visible(False)
+        panels[0].invert_yaxis()
+        panels[-1].axvline(survey.min_snr, color="grey", linestyle="--")
+        figure.suptitle(f"{survey.chosen} is the fastest within {survey.min_snr:g} dB", x=0.01, ha="left")
+        return _as_file(figure, path)
+
+
+def _as_file(figure: Figure, path: Path) -> bytes:
+    """Return the picture in the format that the suffix of `path` names."""
+    format, content = path.suffix[1:].lower(), io.BytesIO()
+    figure.savefig(content, format=format, dpi=150, metadata={"Date": None} if format == "svg" else None)
     return content.getvalue()
 
 

@@ -86,6 +86,7 @@ class Samples:
         self.reference = "the float32 file"
         self.calibration: Sequence[int] = ()
         self.judged: Sequence[int] = ()
+        self.holds_out = False  # whether the judged batches are others than those that calibrate
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -134,12 +135,17 @@ class Samples:
                 self._generated = generate_samples(check, has_state=self.has_state)
             self._boundary = Boundary()
 
-    def divide(self, *, holds_out: bool) -> None:
-        """Decide which batches calibrate and which judge. Without `holds_out`, the same ones do both."""
+    def divide(self, fewest_to_hold_out: float) -> None:
+        """Decide which batches calibrate and which judge.
+
+        If the user has given at least `fewest_to_hold_out` batches, some are held out to judge. Otherwise
+        the same ones do both.
+        """
         numbers, count = range(len(self)), len(self)
+        self.holds_out = self._files is not None and count >= fewest_to_hold_out
         needs_many = self._plain.has_labels or self.has_state or not self._files
         most = _MOST_JUDGED_IF_NEEDED if needs_many else _MOST_JUDGED
-        if not holds_out:
+        if not self.holds_out:
             self.calibration = numbers
             self.judged = numbers[:most] if self.has_state else numbers[:: math.ceil(count / most)]
             return
@@ -177,18 +183,21 @@ class Samples:
         one_pass = [index * groups // count for index in range(count)]
         return one_pass * math.ceil(_FEWEST_CALLS_IN_A_ROW / count)
 
-    def calibration_feeds(self, on_batch: Callable[[float], object]) -> Iterator[Arrays]:
+    def calibration_feeds(
+        self, on_batch: Callable[[float], object], *, with_extremes: bool = True
+    ) -> Iterator[Arrays]:
         """Yield the feeds from which ranges are taken. `on_batch` is told the share that is done.
 
-        They are the calibration batches, each with the state that the float32 file has reached by then. The
-        generated samples with very large or very small values follow, if there are any.
+        They are the calibration batches, each with the state that the float32 file has reached by then. With
+        `with_extremes`, the generated samples with very large or very small values follow.
         """
         if self.has_state:
             feeds = (self._for_the_file(step.feed) | step.state for step in self._steps(self.calibration))
             yield from _counted(feeds, len(self.groups(self.calibration)), on_batch)
         else:
             yield from _counted(self.feeds(self.calibration), len(self.calibration), on_batch)
-        yield from map(self._for_the_file, self._generated.extreme)
+        if with_extremes:
+            yield from map(self._for_the_file, self._generated.extreme)
 
     def calibration_calls(self, masks: Masks, most: int | None = None) -> Iterator[Call]:
         """Yield calls for the calibration batches, which expect the outputs of the float32 file.

@@ -6,14 +6,24 @@ float32. It is usually one node. A layer of two, such as a Conv and its Relu, is
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from flow2onnx.builder import Builder
 from flow2onnx.builder.clone import Clone
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import FLOAT16, FLOAT32
+from flow2onnx.precision.search import Ranked
 from flow2onnx.rewrite import ANY_OP, Rules
 
 PRODUCTS = frozenset("Attention Conv ConvTranspose Einsum Gemm GRU LSTM MatMul RNN".split())
+
+
+class Remedy(NamedTuple):
+    """A step against the error: keeping a layer in float32, or with `widens` giving it more bits."""
+
+    layer: Node
+    error: float  # the power of the error that it takes away
+    widens: bool = False
 
 
 class Scheme(ABC):
@@ -35,6 +45,17 @@ class Scheme(ABC):
         """Return the node that does the layer's main work, such as the Conv of a Conv and its Relu."""
         return layer
 
+    def nodes_of(self, layers: Collection[Node]) -> Collection[Node]:
+        """Return the nodes that `rewrite` is called for, to lower these layers."""
+        return layers
+
+    def remedies(self, ranking: Sequence[Ranked[Node]]) -> list[Remedy]:
+        """Return the steps that take error away, in the order in which the search takes them.
+
+        `ranking` has each layer with the error that it causes alone, the largest first.
+        """
+        return [Remedy(layer, error) for layer, error in ranking]
+
     def worth_lowering(self, layers: Collection[Node]) -> Collection[Node]:
         """Return those of `layers` that gain from being lowered, given that all others stay in float32."""
         return layers
@@ -55,12 +76,23 @@ class Scheme(ABC):
         """
         return None
 
-    def variant(self, layers: Collection[Node], watched: Sequence[Value] = ()) -> Builder:
-        """Return a copy of the model with just these layers lowered. `watched` become further outputs."""
-        b = rewritten(self.original, layers, self.rewrite, watched)
+    def variant(
+        self, layers: Collection[Node], watched: Sequence[Value] = (), widened: Collection[Node] = ()
+    ) -> Builder:
+        """Return a copy of the model with just these layers lowered. `watched` become further outputs.
+
+        Those among them in `widened` get the scheme's wider type, if it has one.
+        """
+        b = rewritten(self.original, self.nodes_of(layers), self.rewrite, watched)
         if layers:
             self.tidy(b)
         return b
+
+    def simulation(
+        self, layers: Collection[Node], watched: Sequence[Value] = (), widened: Collection[Node] = ()
+    ) -> Builder:
+        """Return a model that computes what `variant` does, in ops and types that a `Probe` can run."""
+        return self.variant(layers, watched, widened)
 
 
 def rewritten(

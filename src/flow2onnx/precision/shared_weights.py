@@ -37,11 +37,12 @@ class SharedWeights:
         self._weights = _find_shared(builders, (FLOAT32,) if precision == "float16" else (FLOAT32, FLOAT16))
         self._in_float32: set[Value] = set()
         self.forms: dict[Value, SharedForm] = {}  # of the constants, in 8 bits
-        if precision == "float16":
+        self.constants = {constant for copies in self._weights for constant in copies}
+        if not precision.startswith("int8"):
             return  # equal weights round to equal ones
         nodes = [node for b in builders for node in b.model.graph.walk()]
         for copies, readers in zip(self._weights, _readers(self._weights, nodes)):
-            if form := _form(copies, readers, runs_on_integers=precision == "int8"):
+            if form := _form(copies, readers, runs_on_integers=precision != "int8-weights"):
                 self.forms |= dict.fromkeys(copies, form)
 
     def is_needed_in_float32(self, node: Node) -> bool:

@@ -53,8 +53,7 @@ def within_budget(
         if evidence.samples_are_generated:
             ways_out = [*ways_out, "the samples were generated: real ones, by --sample-inputs, may do better"]
         return Verdict(Status.MISMATCH, reason, *judged, notes=tuple(ways_out))
-    doubts = [each for each in outputs if each.is_lowered and (each.lack or each.stated < budget)]
-    if doubts:
+    if doubts := _in_doubt(outputs, budget):
         reason = (
             f"{evidence.precision} is not shown to meet --min-snr {budget:g}: {_doubt(doubts[0], evidence)}"
         )
@@ -70,6 +69,16 @@ def within_budget(
         differences=differences,
         notes=(*plain.notes, *_on_uncertain_figures(outputs)),
     )
+
+
+def is_shown_to_meet(outputs: Sequence[Measurement], budget: float) -> bool:
+    """Tell whether each output meets the budget, on samples that leave no doubt about it."""
+    return all(each.measured >= budget for each in outputs) and not _in_doubt(outputs, budget)
+
+
+def _in_doubt(outputs: Sequence[Measurement], budget: float) -> list[Measurement]:
+    """Return the outputs for which the samples give no figure, or a stated one below the budget."""
+    return [each for each in outputs if each.is_lowered and (each.lack or each.stated < budget)]
 
 
 def _on_uncertain_figures(outputs: Sequence[Measurement]) -> list[str]:

@@ -9,6 +9,7 @@ and in each pixel channel by channel.
 """
 
 import math
+from functools import cached_property
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -20,6 +21,7 @@ from flow2onnx.precision.weights import LARGEST_STEP
 _BLOCK = 128  # errors are traded among this many weights, which keeps time and memory linear in the row
 # From each batch, rows of about so many elements in all are drawn, within these bounds on their number.
 _ELEMENTS, _FEWEST_ROWS, _MOST_ROWS = 2**16, 16, 256
+_INT8 = (-LARGEST_STEP, LARGEST_STEP)
 _DAMPING = 0.02  # keeps the trades small, so that they hold for inputs that the samples lack
 
 
@@ -80,24 +82,33 @@ class InputStatistics:
         """The mean of each input, as [groups, inputs]."""
         return self._sums / self.count
 
-    def rounded(self, weights: Array) -> Array:
-        """Round weights, which have been divided by their scale, to whole steps.
+    def rounded(
+        self, weights: Array, step_sizes: Array | None = None, limits: tuple[int, int] = _INT8
+    ) -> Array:
+        """Round weights to whole steps within these limits.
 
-        Both have the shape [groups, outputs, inputs]. The weights of a block are rounded in order, and each
-        is first corrected for the errors of those before it.
+        Both have the shape [groups, outputs, inputs]. `step_sizes` has the size of each weight's step.
+        Without it, the weights have been divided by their scale. The weights of a block are rounded in
+        order, and each is first corrected for the errors of those before it.
         """
         blocks = _in_blocks(weights)
+        sizes = None if step_sizes is None else _in_blocks(step_sizes, fill=1)
+        errors = np.zeros_like(blocks)
+        for i in range(blocks.shape[2]):
+            size = 1 if sizes is None else sizes[:, :, i]
+            wanted = blocks[:, :, i] - (self._trades[:, :, i, None, :i] @ errors[:, :, :i])[:, :, 0]
+            blocks[:, :, i] = np.clip(np.rint(wanted / size), *limits)
+            errors[:, :, i] = (wanted - blocks[:, :, i] * size) / self._trades[:, :, i, i, None]
+        return blocks.reshape(len(weights), -1, weights.shape[1])[:, : weights.shape[2]].swapaxes(1, 2)
+
+    @cached_property
+    def _trades(self) -> Array:
+        """A matrix for each block, whose row i says how much of each earlier weight's error i takes over."""
         moments = self._products.astype(np.float64)
         typical = np.einsum("...ii->...", moments)[..., None, None] / moments.shape[-1]
         moments = moments / np.where(typical > 0, typical, 1) + _DAMPING * np.eye(moments.shape[-1])
-        # Row i of `trades` says how much of each earlier weight's error the weight i takes over.
-        trades = np.linalg.cholesky(np.linalg.inv(moments)).astype(FLOAT32)
-        errors = np.zeros_like(blocks)
-        for i in range(blocks.shape[2]):
-            wanted = blocks[:, :, i] - (trades[:, :, i, None, :i] @ errors[:, :, :i])[:, :, 0]
-            blocks[:, :, i] = np.clip(np.rint(wanted), -LARGEST_STEP, LARGEST_STEP)
-            errors[:, :, i] = (wanted - blocks[:, :, i]) / trades[:, :, i, i, None]
-        return blocks.reshape(len(weights), -1, weights.shape[1])[:, : weights.shape[2]].swapaxes(1, 2)
+        trades: Array = np.linalg.cholesky(np.linalg.inv(moments)).astype(FLOAT32)
+        return trades
 
 
 def as_rows(kernels: Array) -> Array:
@@ -105,10 +116,10 @@ def as_rows(kernels: Array) -> Array:
     return np.moveaxis(kernels, 2, -1).reshape(*kernels.shape[:2], -1)
 
 
-def _in_blocks(rows: Array) -> Array:
-    """[groups, rows, inputs]  ->  a new array [groups, blocks, inputs of a block, rows], filled with zeros"""
+def _in_blocks(rows: Array, fill: float = 0) -> Array:
+    """[groups, rows, inputs]  ->  a new array [groups, blocks, inputs of a block, rows], filled up"""
     groups, count, length = rows.shape
     size = min(length, _BLOCK)
-    blocks = np.zeros((groups, length + -length % size, count), FLOAT32)
+    blocks = np.full((groups, length + -length % size, count), fill, FLOAT32)
     blocks[:, :length] = rows.swapaxes(1, 2)
     return blocks.reshape(groups, -1, size, count)

@@ -136,6 +136,12 @@ class Int8Weights(Scheme):
                 inputs[index] = b.cast(steps, FLOAT32) * weight.broadcast_scale
         return b.ops(node.op, len(node.outputs), *inputs, **node.attrs)
 
+    def as_matrix(self, b: Builder, constant: Value, axis: int) -> Value:
+        """Return the right side of a MatMul, from 8 bits. The constant's output channels lie along `axis`."""
+        weight = self._quantized(constant, axis)
+        floats = b.cast(b.const(weight.steps, name=constant.name), FLOAT32) * weight.broadcast_scale
+        return floats if axis else b.transpose(floats, [1, 0])
+
     def _quantized(self, constant: Value, axis: int) -> Quantized:
         """Return the weight in 8 bits, with its scales along `axis` unless its shared form has another.
 

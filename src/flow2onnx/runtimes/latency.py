@@ -1,14 +1,20 @@
-"""Timing ONNX files against each other in onnxruntime, to tell the user what a lower precision gains."""
+"""Timing ONNX files against each other, to tell the user what a lower precision gains."""
 
+import itertools
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from flow2onnx.runtimes import Arrays
 from flow2onnx.runtimes.child_process import Child
+from flow2onnx.runtimes.file_runtime import FileRuntime
 from flow2onnx.runtimes.onnxruntime import open_session
 
 _TIMED_RUNS = 7
+_LEAST_SECONDS = 0.02
 
 
 def latencies(child: Child, files: Sequence[Path], feed: Arrays) -> list[float]:
@@ -17,11 +23,36 @@ def latencies(child: Child, files: Sequence[Path], feed: Arrays) -> list[float]:
     The files take turns, so that other load on the machine slows them all alike.
     """
     stopwatch = child.open(_Stopwatch, files, feed)
-    times: list[list[float]] = [[] for _ in files]
-    for _ in range(_TIMED_RUNS):
-        for index, times_of_file in enumerate(times):
-            times_of_file.append(stopwatch.call("milliseconds", index))
-    return [min(times_of_file) for times_of_file in times]
+    return _best_in_turns([partial(stopwatch.call, "milliseconds", index) for index in range(len(files))])
+
+
+def latencies_in(runtime: FileRuntime, files: Sequence[Path], feed: Arrays) -> list[float]:
+    """Do the same in another runtime, with the threads that it chooses.
+
+    Each file gets a child of its own. The times include the pipe to it, which costs each file the same.
+    """
+    with ExitStack() as children:
+        runners = [runtime.open(children.enter_context(runtime.child()), file) for file in files]
+        return _best_in_turns([partial(_milliseconds, partial(runner.run, feed)) for runner in runners])
+
+
+def _best_in_turns(timed_runs: Sequence[Callable[[], float]]) -> list[float]:
+    """Call each function in turn, again and again, and return the least time that each has told.
+
+    A small model takes microseconds, so the turns go on until they have lasted long enough to be steady.
+    """
+    best, end = [math.inf] * len(timed_runs), time.perf_counter() + _LEAST_SECONDS
+    for turn in itertools.count():
+        if turn >= _TIMED_RUNS and time.perf_counter() > end:
+            break
+        best = [min(earlier, run()) for earlier, run in zip(best, timed_runs)]
+    return best
+
+
+def _milliseconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return 1000 * (time.perf_counter() - start)
 
 
 class _Stopwatch:
@@ -33,6 +64,4 @@ class _Stopwatch:
 
     def milliseconds(self, index: int) -> float:
         """Run the file at this position once, and return how long that took."""
-        start = time.perf_counter()
-        self._sessions[index].run(None, self._feed)
-        return 1000 * (time.perf_counter() - start)
+        return _milliseconds(partial(self._sessions[index].run, None, self._feed))

@@ -47,7 +47,10 @@ def target_for(options: Options) -> Target:
     names = [name for name in dict.fromkeys(options.targets) if name not in IDLE_TARGETS]
     _refuse_two_versions(names)
     for name in names:
-        target = target.combined(_named(name, options))
+        named = _named(name, options)
+        target = target.combined(named)
+        if named.when_alone and len(names) == 1:
+            target = replace(target.combined(named.when_alone), name=target.name)
     if options.target_python:
         target = _checked_in_other_python(target, names)
     if options.max_rank:

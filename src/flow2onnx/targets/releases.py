@@ -120,7 +120,7 @@ class Releases:
         target = replace(self.common, served=(served,), notes=self._notes(version, oldest))
         for each in chosen:
             target = target.combined(replace(each, opset_gives_way=opset is None and each in optional))
-        return replace(target, name=self.common.name)
+        return replace(target, name=self.common.name, when_alone=chosen[0].when_alone)
 
     @property
     def versions(self) -> list[str]:

@@ -19,6 +19,7 @@ from typing import TypeAlias
 from flow2onnx.builder import Builder
 from flow2onnx.builder.capabilities import Evaluator
 from flow2onnx.builder.schemas import Schema
+from flow2onnx.formulas.blocks import BlockForms
 from flow2onnx.ir import Model, Node
 from flow2onnx.ir.dtypes import DType
 from flow2onnx.ir.graph import Origin
@@ -95,6 +96,8 @@ class Target:
     max_opset: int | None = None  # the last opset that it loads
     opset_gives_way: bool = False  # whether a model that is better off above `max_opset` may go there
     symmetric_int8: bool = False  # whether `--precision` must quantize to int8 with a zero point of 0
+    block_forms: BlockForms | None = None  # its own ops for weights in blocks, which no other runtime has
+    when_alone: Target | None = None  # what it adds if the user names no other target, such as its own ops
     runners: tuple[str, ...] = ()  # the modules that run a file in the target's runtimes, to verify it
     evaluate: Evaluator | None = None  # computes the ops for which constant folding has no NumPy kernel
     allowances: Allowances = field(default_factory=Allowances)  # the losses that the user accepts
@@ -169,6 +172,7 @@ class Target:
             max_opset=min(max_opsets, default=None),
             opset_gives_way=bool(lowest) and all(each.opset_gives_way for each in lowest),
             symmetric_int8=self.symmetric_int8 or other.symmetric_int8,
+            block_forms=self.block_forms or other.block_forms,
             runners=(*self.runners, *other.runners),
             notes=(*self.notes, *other.notes),
             served=(*self.served, *other.served),

@@ -17,7 +17,7 @@ from itertools import combinations, takewhile
 from typing import NamedTuple
 
 from flow2onnx.builder.dim_equations import DimEquations, DimPair, broadcast_pairs, forced_pairs
-from flow2onnx.ir import Model
+from flow2onnx.ir import Model, Node
 from flow2onnx.ir.dims import Dim, Expr, broadcast_operands, substituted, symbol, symbols_in
 from flow2onnx.source.graph import SourceInput
 from flow2onnx.translate.dim_names import BATCH, SEQUENCE, as_identifier, axis_names, is_per_token, unlike
@@ -76,16 +76,24 @@ def _between_symbols(pairs: Iterable[DimPair]) -> list[DimPair]:
 
 
 def _broadcasts_of_features(model: Model) -> list[DimPair]:
-    """Return the dims that are broadcast against each other in tensors of three or more dims.
+    """Return the dims that are broadcast or reshaped to each other, in tensors of three or more dims.
 
     There, integers have become embeddings or the mask of attention. In two dims they may be any matrices.
     """
     nodes = [
         node for node in model.graph.nodes if node.outputs and len(node.outputs[0].known_shape or ()) > 2
     ]
-    pairs = _between_symbols(pair for node in nodes for pair in broadcast_pairs(node))
+    pairs = _between_symbols(pair for node in nodes for pair in (*broadcast_pairs(node), *_reshaped(node)))
     groups = [(*broadcast_operands(left), *broadcast_operands(right)) for left, right in pairs]
     return _between_symbols(pair for group in groups for pair in combinations(group, 2))
+
+
+def _reshaped(node: Node) -> Iterable[DimPair]:
+    """Pair the dims of a Reshape that seems only to add axes of size 1, as one of a mask does."""
+    if node.op != "Reshape" or node[0].known_shape is None:
+        return ()
+    before, after = ([dim for dim in value.shape if dim != 1] for value in (node[0], node.output))
+    return zip(before, after) if len(before) == len(after) == node[0].rank == 2 else ()
 
 
 def _batches_of_one_text(

@@ -1,13 +1,13 @@
 """What `--target onnxruntime` and `--target onnxruntime:VERSION` add to the default target.
 
-The default target already writes the forms that run in the most releases, so this adds little. Attention with
-a soft cap keeps its plain ops, which are faster. With an older version, a model that needs a later release is
-refused, and the rules of `older_edge_values.py` work around kernels that mishandle NaN, infinity or an empty
-axis.
+The default target writes the standard forms that run in the most releases. Here, attention with a soft cap
+keeps its plain ops, which are faster, and a user who names onnxruntime alone allows its own ops too
+(`own_ops.py`). With an older version, a model that needs a later release is refused, and the rules of
+`older_edge_values.py` work around kernels that mishandle NaN, infinity or an empty axis.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flow2onnx.builder import Builder
 from flow2onnx.builder.schemas import Schema
@@ -19,6 +19,7 @@ from flow2onnx.runtimes.versions import numbers_of
 from flow2onnx.targets.allowances import Allowances
 from flow2onnx.targets.attention.plain import plain_ops_where
 from flow2onnx.targets.limits import Gap, Limit
+from flow2onnx.targets.onnxruntime.block_kernels import BlockKernels
 from flow2onnx.targets.onnxruntime.kernels import first_release
 from flow2onnx.targets.onnxruntime.known_releases import NEWEST, RELEASES, Release
 from flow2onnx.targets.onnxruntime.missing_kernels import missing_kernels
@@ -29,6 +30,7 @@ from flow2onnx.targets.onnxruntime.older_kernels import older_kernels
 from flow2onnx.targets.releases import Releases
 from flow2onnx.targets.target import Passes, Target
 
+_WITH_OWN_OPS = Target("onnxruntime", block_forms=BlockKernels())
 _EDGE_RULES = {"1.18": up_to_1_18, "1.20": up_to_1_20, "1.23": up_to_1_23}
 # On a CPU, the Attention kernel takes eight times as long with a soft cap as without one.
 _EVERY_RELEASE = Target("onnxruntime", passes=Passes(plain_ops_where(lambda layer: bool(layer.softcap))))
@@ -74,7 +76,7 @@ def _target_of(release: Release) -> Target:
     `missing_kernels` runs with the release's rules, since they may make a node whose type has no kernel.
     """
     if release.version == NEWEST:
-        return Target(release.version)
+        return Target(release.version, when_alone=_WITH_OWN_OPS)
     passes = Passes(
         _WITHOUT_FLOAT16_ATTENTION, before_rules=(Rules(_EDGE_RULES[release.version], missing_kernels),)
     )
@@ -91,6 +93,6 @@ ONNXRUNTIME_RELEASES = Releases(
     "onnxruntime",
     common=_EVERY_RELEASE,
     releases=[_target_of(release) for release in RELEASES],
-    without_version=_EVERY_RELEASE,
+    without_version=replace(_EVERY_RELEASE, when_alone=_WITH_OWN_OPS),
     if_oldest={release.version: _target_as_oldest(release) for release in RELEASES[:-1]},
 )

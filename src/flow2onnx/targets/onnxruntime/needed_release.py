@@ -6,6 +6,7 @@ from flow2onnx.builder.schemas import schema_at
 from flow2onnx.ir import Model, Node
 from flow2onnx.ir.dtypes import UNKNOWN
 from flow2onnx.runtimes.versions import numbers_of
+from flow2onnx.targets.onnxruntime import own_ops
 from flow2onnx.targets.onnxruntime.kernels import first_release, has_late_kernels
 from flow2onnx.targets.onnxruntime.known_releases import NEWEST, RELEASES
 from flow2onnx.targets.onnxruntime.older_faults import FAULTS
@@ -19,10 +20,14 @@ def oldest_release(model: Model) -> tuple[str, ...]:
     """Return the oldest release that runs the model, as in `("1.18",)`, or `()` if it has custom ops."""
     needs = [oldest_that_loads(model)]
     for node in model.graph.walk():
-        if node.domain not in _KNOWN_DOMAINS:
+        if node.domain not in _KNOWN_DOMAINS and not _is_own_op(node):
             return ()
         needs += (release for release, _ in needs_of(node, model.opset))
     return (max(needs, key=numbers_of),)
+
+
+def _is_own_op(node: Node) -> bool:
+    return node.domain == own_ops.DOMAIN and node.op in own_ops.FIRST_RELEASES
 
 
 def oldest_that_loads(model: Model) -> str:
@@ -39,6 +44,8 @@ def needs_of(node: Node, opset: int) -> Iterator[tuple[str, str]]:
     A reason is the first known release that can, and a phrase for a message, as in
     `("1.23", "ONNX's Resize in cubic mode")`.
     """
+    if _is_own_op(node):
+        yield own_ops.FIRST_RELEASES[node.op], f"{node.op} as it is written here"
     if node.domain:
         return
     fault = FAULTS.get(node.op)

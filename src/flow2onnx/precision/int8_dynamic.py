@@ -1,0 +1,152 @@
+"""`--precision int8-dynamic`: int8 weights, and activations that are quantized as the model runs.
+
+    x @ W  ->  q, scale, zero = DynamicQuantizeLinear(x)
+               Cast(MatMulInteger(q, int8 W, zero)) * (scale * scales of W)
+
+onnxruntime fuses these nodes into one kernel. No range is calibrated, so no input can be clipped. Samples
+serve only to find outlier channels (`smoothing.py`), for which generated ones will do.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import FLOAT32, Array
+from flow2onnx.precision.growth import NO_GROWTH, Growth
+from flow2onnx.precision.int8_parameters import clip_pairs, row_limits, weight_pairs
+from flow2onnx.precision.product_inputs import ProductInput, watch_inputs
+from flow2onnx.precision.smoothing import Smoothing, absorb_constants, choose_smoothing
+from flow2onnx.precision.weight_uses import SchemeByWeight, Weight, matrix_of, picks_rows, with_bias
+from flow2onnx.precision.weights import NONE_SHARED, Int8Weights, SharedForm, scale_for
+from flow2onnx.runtimes import Arrays
+from flow2onnx.targets import Target
+
+_LONGEST_ROW = 2**16  # a sum of so many products of two bytes still fits int32
+
+
+class _Matrix(NamedTuple):
+    """A weight in 8 bits: `steps`, laid out as the weight is, times a `scale` for each row."""
+
+    steps: Array
+    scale: Array
+    smoothing: Smoothing | None  # whose factors have been divided out of each row
+    offset: Array | None  # to add to the product, since the center is taken from its input
+
+
+class Int8Dynamic(SchemeByWeight):
+    """Lowers the matrix products. Other weights, such as those of convolutions, are only stored in 8 bits.
+
+    `feeds` are samples. With `fits_rounding`, they are the user's, and the weights are rounded so that their
+    errors cancel on them. A weight in `shared` is used in the form that it has there.
+    """
+
+    def __init__(
+        self,
+        b: Builder,
+        target: Target,
+        feeds: Iterable[Arrays],
+        growth: Growth = NO_GROWTH,
+        shared: Mapping[Value, SharedForm] = NONE_SHARED,
+        *,
+        fits_rounding: bool = False,
+    ) -> None:
+        super().__init__(b, growth)
+        self._weights_only = Int8Weights(b, target, growth, shared)
+        self._shared = shared
+        self._matrices: dict[Weight, _Matrix] = {}
+        self._products = {
+            node: weight
+            for node in self.nodes_of(self.layers)
+            if (weight := matrix_of(node)) and node not in growth.nodes and self._suits_integers(weight)
+        }
+        self._inputs_of: dict[Weight, set[Value]] = defaultdict(set)
+        for node, weight in self._products.items():
+            self._inputs_of[weight].add(node[0])
+        self._seen = watch_inputs(b, list(self._products), feeds, for_rounding=fits_rounding)
+        self._smoothings = {x: self._smoothing_of(x, seen) for x, seen in self._seen.items()}
+
+    def _suits_integers(self, weight: Weight) -> bool:
+        """Tell whether an integer kernel can take the weight. A shared one must have been made for that."""
+        form = self._shared.get(weight.constant)
+        is_fit = form is None or (form.weight.axis, form.groups) == (weight.axis, 1)
+        return is_fit and weight.rows().shape[1] <= _LONGEST_ROW
+
+    def _smoothing_of(self, x: Value, seen: ProductInput) -> Smoothing | None:
+        """Choose one smoothing for all the products of a tensor, so that it is quantized only once."""
+        weights = [self._products[node] for node in x.consumers if node in self._products]
+        if not all(map(self._may_be_fitted, weights)):
+            return None
+        is_free = len(weights) == len(x.consumers)
+        return choose_smoothing(x, seen, [weight.rows() for weight in weights], is_free=is_free)
+
+    def _may_be_fitted(self, weight: Weight) -> bool:
+        """Tell whether a weight multiplies only one tensor, and so can adapt to it."""
+        return len(self._inputs_of[weight]) == 1 and weight.constant not in self._shared
+
+    def rewrite(self, b: Builder, node: Node, layer: Node) -> Sequence[Value]:
+        weight = self.weights[layer].get(0 if layer.op == "Gather" else 1)
+        if layer in self._products:
+            return [with_bias(self._integer_product(b, node[0], self._products[layer]), node)]
+        if weight in self._inputs_of and picks_rows(layer):
+            return [self._rows_of_a_tied_weight(b, node[1], weight)]
+        if matrix_of(layer):  # which may read its weight through a Transpose
+            assert weight is not None
+            return [with_bias(node[0] @ self._weights_only.as_matrix(b, weight.constant, weight.axis), node)]
+        return self._weights_only.rewrite(b, node, layer)
+
+    def _integer_product(self, b: Builder, x: Value, weight: Weight) -> Value:
+        matrix = self._matrix(weight)
+        steps = b.const(matrix.steps, name=weight.constant.name)
+        if weight.axis == 0:  # a tied weight keeps its layout, and the runtime folds this Transpose
+            steps = (
+                b.transpose(steps, [1, 0])
+                if self._is_tied(weight)
+                else b.const(matrix.steps.T, name=steps.name)
+            )
+        x = matrix.smoothing.applied(x) if matrix.smoothing else x
+        integers, scale, zero_point = b.ops("DynamicQuantizeLinear", 3, x)
+        product = b.cast(b.op("MatMulInteger", integers, steps, zero_point), FLOAT32) * (scale * matrix.scale)
+        return product if matrix.offset is None else product + matrix.offset
+
+    def _is_tied(self, weight: Weight) -> bool:
+        return len(weight.constant.consumers) > 1 or weight.constant in self._shared
+
+    def _rows_of_a_tied_weight(self, b: Builder, indices: Value, weight: Weight) -> Value:
+        """Look up rows in the same 8 bits that the product reads, and put its factors back into them."""
+        matrix = self._matrix(weight)
+        rows = b.cast(b.gather(b.const(matrix.steps, name=weight.constant.name), indices), FLOAT32)
+        rows = rows * b.gather(matrix.scale[:, None], indices)
+        return rows * matrix.smoothing.factors if matrix.smoothing else rows
+
+    def _matrix(self, weight: Weight) -> _Matrix:
+        if form := self._shared.get(weight.constant):
+            return _Matrix(form.weight.steps, form.weight.scale, None, None)
+        if weight not in self._matrices:
+            x = next(iter(self._inputs_of[weight])) if self._may_be_fitted(weight) else None
+            seen = self._seen.get(x) if x else None
+            # Rounding for a product's input would add error to an embedding that shares the weight.
+            seen = None if self._is_tied(weight) else seen
+            self._matrices[weight] = _quantized(weight, self._smoothings.get(x) if x else None, seen)
+        return self._matrices[weight]
+
+    def tidy(self, b: Builder) -> None:
+        absorb_constants(b)
+
+
+def _quantized(weight: Weight, smoothing: Smoothing | None, seen: ProductInput | None) -> _Matrix:
+    """Round a weight to int8, such that no pair of neighbours saturates on a CPU without VNNI."""
+    rows = weight.rows().astype(FLOAT32, copy=False)
+    factors = smoothing.factors if smoothing else np.ones(rows.shape[1], FLOAT32)
+    steps, pairs = rows / factors, weight_pairs(rows.shape[1])
+    scale = scale_for(row_limits(steps, pairs))
+    if seen and seen.moments and seen.moments.count:
+        steps = seen.moments.rounded(rows[None], (scale[:, None] * factors)[None])[0]
+    else:
+        steps = np.rint(np.divide(steps, scale[:, None], out=steps), out=steps)
+    clip_pairs(steps, pairs)
+    offset = None if smoothing is None or smoothing.center is None else rows @ smoothing.center
+    return _Matrix(np.moveaxis(steps, 0, weight.axis).astype(np.int8, order="C"), scale, smoothing, offset)

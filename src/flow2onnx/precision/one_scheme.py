@@ -1,0 +1,148 @@
+"""Lowering one model to one precision: the search, and the figures and the verdict on its result."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from flow2onnx.builder import Builder
+from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import FLOAT32
+from flow2onnx.precision.budget import Choice, Trials
+from flow2onnx.precision.calls import Call, Interface
+from flow2onnx.precision.evidence import Evidence, Layer, Survey
+from flow2onnx.precision.judging import Judge, Prepared
+from flow2onnx.precision.measurement import DECIBEL_LIMIT
+from flow2onnx.precision.meter import target_runtimes
+from flow2onnx.precision.outputs import not_floats
+from flow2onnx.precision.probe import Probe
+from flow2onnx.precision.scheme import Scheme, watch_name
+from flow2onnx.precision.schemes import make_scheme
+from flow2onnx.precision.shared_weights import SharedWeights
+from flow2onnx.precision.verdict import is_shown_to_meet, output_error, within_budget
+from flow2onnx.runtimes import Arrays
+from flow2onnx.verify import Status, Verdict
+from flow2onnx.writer import Draft
+
+_PLOTTED_BATCHES = 4
+
+
+class Lowered(NamedTuple):
+    """The model that is to be written, with the verdict on it."""
+
+    builder: Builder
+    verdict: Verdict | None
+    evidence: Evidence | None = None  # None if the model stays in float32. A note then says why.
+    nodes: Collection[Node] = ()  # the main node of each lowered layer, in the float32 model
+    draft: Draft | None = None  # the lowered model as a file, for as long as the judge is open
+    meets_budget: bool = False
+    survey: Survey | None = None  # what `--precision auto` has tried
+
+
+def lower_to_scheme(
+    judge: Judge, prepared: Prepared, watched: Sequence[Value], shared: SharedWeights
+) -> Lowered:
+    """Search for the layers that can have the judge's precision within the budget, and judge the result.
+
+    The tensors in `watched` are held to the budget beside the outputs.
+    """
+    b, flow, precision, meter, progress = judge.b, judge.flow, judge.precision, judge.meter, judge.progress
+    samples = prepared.samples
+
+    scheme = make_scheme(judge, prepared, shared)
+    scheme.leave_in_float32(shared.is_needed_in_float32, "shares weights that a signature needs in float32")
+    if not scheme.layers:
+        why = next(iter(scheme.out_of_range.values()), None)
+        b.note(
+            f"--precision {precision.name} has no effect: the model has no layer that it can lower"
+            + (f", as the first one {why}" if why else "")
+        )
+        return Lowered(b, samples.verdict)
+    choice = Trials(
+        scheme, flow, watched, samples, prepared.masks, meter, precision.budget, progress
+    ).choose()
+
+    progress("timing")
+    judged = list(samples.feeds(samples.judged[: _PLOTTED_BATCHES if precision.is_plotted else 1]))
+    finished = partial(scheme.variant, choice.lowered, (), choice.widened)
+    result = meter.write(finished(), precision.name)
+    before, after = meter.latencies([prepared.plain.path, result.path], judged[0])
+    inner_names = {watch_name(i): value.node.origin.name for i, value in enumerate(watched) if value.node}
+    # A watched tensor is reported under its node's name. It is no output of the file, so it is marked as not
+    # lowered: too few samples for its figure then do not make the verdict "not verified".
+    outputs = [
+        replace(each, name=inner_names[each.name], is_lowered=False) if each.name in inner_names else each
+        for each in choice.outputs
+    ]
+    evidence = Evidence(
+        precision=precision.name,
+        min_snr=precision.budget,
+        reference=samples.reference,
+        samples=samples.count(samples.judged),
+        calibration_samples=samples.count(samples.calibration) if samples.holds_out else 0,
+        samples_are_generated=precision.sample_inputs is None,
+        outputs=[output_error(each, is_float=each.name not in not_floats(flow)) for each in outputs],
+        lowered_layers=len(choice.lowered),
+        kept_layers=[_layer(scheme, node, kept=why) for node, why in _reasons(scheme, choice).items()],
+        widened_layers=[_layer(scheme, node) for node in choice.widened],
+        size_before=prepared.plain.size,
+        latency_before=before,
+        latency_after=after,
+        calls_in_a_row=prepared.calls if samples.has_state else 0,
+        layers=_errors_by_layer(scheme, choice, judged) if precision.is_plotted else (),
+    )
+    verdict = within_budget(evidence, outputs, _ways_out(choice), samples.verdict)
+    if verdict and verdict.status == Status.VERIFIED:
+        notes = meter.notes_on_defaults(result.path, {}, precision.budget)
+        verdict = replace(verdict, notes=(*verdict.notes, *notes))
+    build_only_runtimes = target_runtimes(judge.target, compares=False) if judge.baseline.settings else []
+    if failure := meter.build_failure(result.path, judged[0], build_only_runtimes):
+        verdict = Verdict(Status.MISMATCH, failure)
+    nodes = [scheme.main_node(node) for node in scheme.nodes_of(choice.lowered)]
+    return Lowered(
+        finished(),
+        verdict,
+        evidence,
+        nodes,
+        result,
+        is_shown_to_meet(outputs, precision.budget) and not failure,
+    )
+
+
+def _ways_out(choice: Choice) -> list[str]:
+    """Return the notes on a budget that the search has missed."""
+    lowered = f"that is with {len(choice.lowered)} of the layers lowered"
+    if choice.decibels_with_none_kept > -DECIBEL_LIMIT:
+        lowered += f"; with all, it is {choice.decibels_with_none_kept:.1f} dB"
+    return [lowered, "lower --min-snr, or choose a higher --precision"]
+
+
+def _reasons(scheme: Scheme, choice: Choice) -> dict[Node, str]:
+    """Return each layer that stays in float32, with the reason."""
+    return {
+        layer: f"{decibels:.1f} dB alone" if decibels > -DECIBEL_LIMIT else "breaks an output alone"
+        for layer, decibels in choice.kept.items()
+    } | scheme.out_of_range
+
+
+def _layer(scheme: Scheme, layer: Node, decibels: float | None = None, kept: str = "") -> Layer:
+    node = scheme.main_node(layer)
+    return Layer(node.origin.name or node.output.name or node.op, node.op, decibels, kept)
+
+
+def _errors_by_layer(scheme: Scheme, choice: Choice, feeds: Sequence[Arrays]) -> Sequence[Layer]:
+    """Measure each layer's result in the lowered model against that in the float32 one, for the plot."""
+    reasons, known = _reasons(scheme, choice), {*scheme.layers, *scheme.out_of_range}
+    layers = [node for node in scheme.original.model.graph.nodes if node in known]
+    layers = [layer for layer in layers if layer.output.dtype == FLOAT32]
+    results = [layer.output for layer in layers]
+    lowered, plain = (
+        Probe(scheme.simulation(choice.lowered, results, choice.widened)),
+        Probe(scheme.variant((), results)),
+    )
+    calls = (Call(feed, plain.run(feed), {}, 0, continues=False) for feed in feeds)
+    decibels = {each.name: each.measured for each in Interface({}, ()).measure(lowered.run, calls)}
+    return [
+        _layer(scheme, layer, decibels.get(watch_name(index)), reasons.get(layer, ""))
+        for index, layer in enumerate(layers)
+    ]

@@ -1,0 +1,49 @@
+"""onnxruntime's own ops for weights in blocks, which `--target onnxruntime` writes.
+
+MatMulNBits and GatherBlockQuantized read the same packed bytes. So only here is a tied weight both stored
+once and multiplied without being unpacked.
+"""
+
+import numpy as np
+
+from flow2onnx.builder import Builder
+from flow2onnx.formulas.blocks import BlockForms, Blocks, float_scales, without_filling
+from flow2onnx.ir import Value
+from flow2onnx.ir.dtypes import FLOAT32
+from flow2onnx.targets.onnxruntime.own_ops import own_op
+
+_INT8_ACTIVATIONS = 4  # the `accuracy_level` that onnxruntime also chooses when it fuses the standard form
+
+
+class BlockKernels(BlockForms):
+    """Builds MatMulNBits and GatherBlockQuantized."""
+
+    def check(self, b: Builder) -> None:
+        """These ops serve every opset."""
+
+    def product(self, b: Builder, x: Value, blocks: Blocks, *, is_tied: bool) -> Value:
+        rows, count, size = blocks.steps.shape
+        packed = _packed(b, blocks)
+        settings = {"bits": blocks.bits, "block_size": size, "accuracy_level": _INT8_ACTIVATIONS}
+        inputs = x, packed, float_scales(b, blocks.scales.reshape(rows, count))
+        return own_op(
+            b, "MatMulNBits", inputs, FLOAT32, (*x.shape[:-1], rows), K=blocks.length, N=rows, **settings
+        )
+
+    def rows(self, b: Builder, indices: Value, blocks: Blocks) -> Value:
+        rows, count, size = blocks.steps.shape
+        table = b.op("Reshape", _packed(b, blocks), np.array([rows, -1]))
+        inputs = table, indices, float_scales(b, blocks.scales.reshape(rows, count))
+        settings = {"bits": blocks.bits, "block_size": size, "gather_axis": 0, "quantize_axis": 1}
+        picked = own_op(
+            b, "GatherBlockQuantized", inputs, FLOAT32, (*indices.shape, count * size), **settings
+        )
+        return without_filling(b, picked, blocks)
+
+
+def _packed(b: Builder, blocks: Blocks) -> Value:
+    """Return the steps as both ops read them: unsigned, and of two in a byte the first in its low bits."""
+    stored = blocks.unsigned()
+    if blocks.bits == 4:
+        stored = stored[..., ::2] | stored[..., 1::2] << 4
+    return b.const(stored, name=blocks.name)
