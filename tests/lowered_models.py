@@ -139,4 +139,6 @@ def tied_embedding(b, ids):
     """A language model's ends: one table of 64 words gives the embeddings, and the logits too."""
     table = b.const(weights(64, 40))
     hidden = b.op("Tanh", b.gather(table, ids) @ b.const(weights(40, 40, seed=2) / 6))
-    return b.op("LayerNormalization", hidden, np.abs(weights(40)) + 1, weights(40)) @ b.transpose(b.unsqueeze(table, [0]), [0, 2, 1])
+    return b.op("LayerNormalization", hidden, np.abs(weights(40)) + 1, weights(40)) @ b.transpose(
+        b.unsqueeze(table, [0]), [0, 2, 1]
+    )

@@ -78,7 +78,7 @@ def image_classifier():
 def save_hugging_face(config, shapes, dtype=np.float32):
     """Write the folder "hf", with random weights of these shapes by name."""
     Path("hf").mkdir()
-    Path("hf/config.json").write_text(json.dumps(config))
+    Path("hf/config.json").write_text(json.dumps(config | {"torch_dtype": np.dtype(dtype).name}))
     weights = {name: RNG.normal(0, 0.3, shape).astype(dtype) for name, shape in shapes.items()}
     safetensors.numpy.save_file(weights, "hf/model.safetensors")
     return "hf"
@@ -249,8 +249,16 @@ def test_a_backbone_with_a_weight_that_keras_hub_leaves_out_is_refused(monkeypat
     assert "pooled_dense/kernel" in refusal(hugging_face_bert("BertModel"), code=1)
 
 
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_weights_of_16_bits_keep_their_size_and_compute_in_float32(dtype):
+    convert(hugging_face_bert("BertModel", dtype, words=99))
+    largest = max(onnx.load("out.onnx").graph.initializer, key=lambda weight: len(weight.raw_data))
+    assert onnx.numpy_helper.to_array(largest).dtype == dtype
+    assert_computes(BERT_TEXT, dict(sorted(models.Backbone.from_preset("hf")(BERT_TEXT).items())))
+
+
 def test_an_address_is_fetched_and_its_tokenizer_is_copied(monkeypatch):
-    hugging_face_bert("BertModel", ml_dtypes.bfloat16)
+    hugging_face_bert("BertModel")
     Path("hf/vocab.txt").write_text("\n".join(WORDS))
     asked = []
 

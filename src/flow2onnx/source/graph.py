@@ -191,6 +191,7 @@ class SourceModel:
     declared_ops: Mapping[str, DeclaredOp] = field(default_factory=dict)
     composite_inputs: Sequence[CompositeInput] = ()
     quantization: Quantization | None = None
+    stored_types: Sequence[DType] = ()  # 16-bit floats in which its files hold weights that are float32 here
     has_non_tensorflow_ops: bool = False  # whether the reader may have made ops that TensorFlow cannot run
     is_one_module: bool = False  # whether the graph is one call of a StableHLO module, and its variables
     # Whether the original's own graph cannot compute this model, so that TensorFlow must run this graph in

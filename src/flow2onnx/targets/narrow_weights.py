@@ -15,7 +15,7 @@ from flow2onnx.builder.constants import element_count
 from flow2onnx.builder.schemas import versions
 from flow2onnx.files import release_pages
 from flow2onnx.ir import Node, Value
-from flow2onnx.ir.dtypes import FLOAT32, Array, DType, bit_width, narrow_type, wide_type
+from flow2onnx.ir.dtypes import FLOAT32, Array, DType, bit_width, is_float, narrow_type, wide_type
 from flow2onnx.ir.edits import remove_dead_nodes, replace_uses, sort_nodes
 from flow2onnx.targets.target import Target
 
@@ -70,7 +70,7 @@ class _Store:
     def __init__(self, b: Builder, target: Target) -> None:
         self.b = b
         self.target = target
-        floats = (dtype for dtype in b.model.narrow_types if wide_type(dtype) == FLOAT32)
+        floats = (dtype for dtype in b.model.narrow_types if is_float(wide_type(dtype)))
         self.floats = sorted(floats, key=lambda dtype: (bit_width(dtype), dtype.name))
 
     def from_narrow(self, weight: Value) -> Value | None:

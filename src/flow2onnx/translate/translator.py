@@ -90,6 +90,7 @@ def translate(
     states = [state for state in prepared.states if state.variable is not None]
     while True:
         b = Builder(Model(opset, domains=dict(domains or {}), notes=list(prepared.notes)), target)
+        b.model.narrow_types.update(prepared.stored_types)
         results, translated_states = _Translator(b, prepared, handlers, lost_writes, observe).run(states)
         lasting = lasting_states(b, results, translated_states)
         has_new_writes = lost_writes.end_attempt()

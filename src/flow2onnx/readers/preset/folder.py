@@ -6,13 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import ml_dtypes
+import numpy as np
+
 from flow2onnx.errors import ModelError
 from flow2onnx.files import damaged, files_matching, path_inside, read_head, read_json
 from flow2onnx.readers.frameworks import import_framework
 from flow2onnx.readers.keras.containers import check_weights
+from flow2onnx.source.graph import DType
 
 _INDEXES = ("model.weights.json", "model.safetensors.index.json")  # which list the shards of a large model
 _WEIGHTS = ("model*.weights.h5", "task.weights.h5", "model*.safetensors")
+_SIXTEEN_BITS: list[DType] = [np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)]
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,14 @@ class Preset:
             labels = [labels.get(str(number)) for number in range(len(labels))]
         is_complete = isinstance(labels, list) and all(isinstance(label, str) for label in labels)
         return json.dumps(labels) if is_complete else None
+
+    def stored_types(self) -> list[DType]:
+        """Return the 16-bit float types that the config names. KerasHub loads such weights as float32.
+
+        A name only says which type is worth trying, since a weight is stored in it only if no number changes.
+        """
+        text = json.dumps(self.config)  # each library has its own keys for it, also in nested configs
+        return [dtype for dtype in _SIXTEEN_BITS if f'"{dtype.name}"' in text]
 
     def check_weights(self) -> None:
         """Refuse weights that are missing, that are no real download, or that lie outside the folder."""

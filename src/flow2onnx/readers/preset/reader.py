@@ -60,6 +60,7 @@ def read_preset(
         original=replace(model.original, format="preset", files=preset.files()),
         notes=[*notes, *model.notes],
         metadata={LABELS_KEY: labels} if labels else {},
+        stored_types=preset.stored_types(),
         tokenizer_files=read_tokenizer_files(preset.folder),
     )
 
