@@ -107,3 +107,16 @@ def test_a_target_without_dynamic_quantization_is_told_the_way_out():
     save(mlp, ["n", 32])
     run = lower("int8-dynamic", "--target", "tensorrt")
     assert run.code == 1 and "choose --precision int8 or int8-weights" in run.text
+
+
+def test_generated_ids_include_the_marker_that_has_an_outlier():
+    marker, table, matrix = 102, weights(3000, 32), weights(32, 16)
+    table[marker, 5], matrix[5] = 12, matrix[5] / 1000
+
+    def model(b, ids):
+        x = b.gather(b.const(table), ids)
+        return (x + b.op("Relu", x - 6) * 200) @ b.const(matrix)  # only the marker passes the Relu
+
+    save(model, ["n", "t"], dtype=np.int64)
+    assert lower("int8-dynamic", "--min-snr", "0").code == 0
+    assert ratio(*results(np.array([[101, 2000, 1500, 7, marker]]))) > 22

@@ -1,10 +1,13 @@
-"""Compare `--precision int8` with tf2onnx followed by onnxruntime's `quantize_static`.
+"""Compare our 8-bit files with those of onnxruntime's quantizers.
 
     python -m tools.bench.trained_models FOLDER
     python -m tools.bench.precision FOLDER
 
-It prints the accuracy, size and latency of each int8 file. Accuracy is measured on pictures that no
-calibration has seen. The baseline's files stay in FOLDER, so that a second run need not make them again.
+A network for pictures gets `--precision int8`, beside tf2onnx followed by `quantize_static`. A model for text
+gets `--precision int8-dynamic`, beside `quantize_dynamic` on our own float32 file, and neither sees a text.
+
+It prints the accuracy, size and latency of each file. Accuracy is measured on inputs that no calibration has
+seen. The baseline's files stay in FOLDER, so that a second run need not make them again.
 """
 
 import argparse
@@ -28,9 +31,9 @@ TIMED_SECONDS = 3
 
 
 def feeds(path):
-    """Return a feed with a batch of one for each row of an .npz file that holds a single array."""
+    """Return a feed with a batch of one for each row of the arrays in an .npz file."""
     with np.load(path) as arrays:
-        return [{name: row[None]} for name in arrays for row in arrays[name]]
+        return [dict(zip(arrays, (row[None] for row in rows))) for rows in zip(*arrays.values())]
 
 
 class Reader(quantization.CalibrationDataReader):
@@ -50,11 +53,26 @@ def convert(converter, model, output, *flags):
     subprocess.run([*command, *flags], check=True, stdout=sys.stderr)
 
 
-def make_files(model, min_snr):
-    """Return tf2onnx's float32 file, which is the reference, and each int8 file by its maker's name."""
-    samples, plain = model.with_suffix(".calibration.npz"), model.with_suffix(".float32.onnx")
+def file_of_tf2onnx(model):
+    """Return tf2onnx's float32 file of a model, which is made on the first call."""
+    plain = model.with_suffix(".float32.onnx")
     if not plain.exists():
         convert("tf2onnx", model, plain)
+    return plain
+
+
+def make_dynamic_files(model, min_snr):
+    """Return our float32 file, which is the reference, and each int8 file by its maker's name."""
+    plain, theirs, ours = (model.with_suffix(f".{name}.onnx") for name in ("plain", "dynamic", "ours"))
+    convert(OURS, model, plain, "--no-verify")
+    quantization.quantize_dynamic(plain, theirs)
+    convert(OURS, model, ours, "--no-verify", "--precision", "int8-dynamic", "--min-snr", min_snr)
+    return plain, {"quantize_dynamic": theirs, OURS: ours}
+
+
+def make_static_files(model, min_snr):
+    """Return tf2onnx's float32 file, which is the reference, and each int8 file by its maker's name."""
+    samples, plain = model.with_suffix(".calibration.npz"), file_of_tf2onnx(model)
     files = {name: model.with_suffix(f".baseline{index}.onnx") for index, name in enumerate(BASELINES)}
     for name, file in files.items():
         if not file.exists():
@@ -88,7 +106,8 @@ def milliseconds(sessions, feed):
 
 def rows(model, min_snr):
     """Yield the table's rows for one model."""
-    plain, files = make_files(model, min_snr)
+    is_calibrated = model.with_suffix(".calibration.npz").exists()
+    plain, files = (make_static_files if is_calibrated else make_dynamic_files)(model, min_snr)
     tests, reference = feeds(model.with_suffix(".test.npz")), open_session(plain, threads=1)
     names = [output.name for output in reference.get_outputs()]
     expected = [reference.run(names, feed) for feed in tests]
@@ -98,6 +117,13 @@ def rows(model, min_snr):
         yield f"| {model.stem} | {maker} | {decibels:.1f} | {megabytes:.3g} | {latency:.3g} |"
 
 
+def models_in(folder, start=""):
+    """Yield the path of each model that `trained_models.py` has fetched, if its name starts so."""
+    for samples in sorted(folder.glob(f"{start}*.test.npz")):
+        model = samples.with_name(samples.name.removesuffix(".test.npz"))
+        yield model if model.is_dir() else model.with_suffix(".tflite")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
@@ -105,9 +131,7 @@ def main():
     parser.add_argument("--min-snr", default="0", metavar="DB", help="ours; 0 lowers every layer, as they do")
     options = parser.parse_args()
     print("| Model | int8 by | dB | Size, MB | Latency, ms |\n|---|---|--:|--:|--:|")
-    for samples in sorted(options.folder.glob(f"{options.k}*.test.npz")):
-        model = samples.with_name(samples.name.removesuffix(".test.npz"))
-        model = model if model.is_dir() else model.with_suffix(".tflite")
+    for model in models_in(options.folder, options.k):
         print(*rows(model, options.min_snr), sep="\n", flush=True)
 
 

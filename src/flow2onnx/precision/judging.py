@@ -90,6 +90,7 @@ class Judge:
             if samples.verdict and samples.verdict.status == Status.MISMATCH:
                 return samples.verdict
             self._refuse_a_random_model(run, samples)
+            samples.make_ids_like_text(b)
             samples.divide(fewest_to_hold_out)
             input_levels = levels_of_inputs(samples.feeds(range(len(samples))))
             switches = find_switches(flow.graph, input_levels)

@@ -9,12 +9,13 @@ row, and each call is fed the state that the one before it gave.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from flow2onnx.builder import Builder
 from flow2onnx.errors import UsageError
 from flow2onnx.options import Precision, Progress
 from flow2onnx.precision.baseline import Baseline, inputs_for_the_file, outputs_for_the_file
@@ -24,6 +25,7 @@ from flow2onnx.precision.generated_samples import Generated, generate_samples
 from flow2onnx.precision.masks import Masks
 from flow2onnx.precision.measurement import FEWEST_SAMPLES, MOST_GROUPS
 from flow2onnx.precision.sample_files import Batch, SampleFiles
+from flow2onnx.precision.texts import find_vocabulary, texts_like
 from flow2onnx.runtimes import Arrays, Run
 from flow2onnx.runtimes.errors import RunError
 from flow2onnx.runtimes.file_runtime import FileRuntime
@@ -134,6 +136,23 @@ class Samples:
             with Check(onnx_source(path)) as check:
                 self._generated = generate_samples(check, has_state=self.has_state)
             self._boundary = Boundary()
+
+    def make_ids_like_text(self, b: Builder) -> None:
+        """Give generated samples of a text model the kinds of token that real text has. See texts.py."""
+        vocabulary = None if self._files else find_vocabulary(b)
+        if vocabulary is None:
+            return
+        feeds = list(self.feeds(range(len(self))))
+        with suppress(
+            RunError
+        ):  # a model that demands more of its ids keeps the samples that it has accepted
+            texts = list(texts_like(b, vocabulary, feeds))
+            self._plain.run(feeds[0] | {vocabulary.input: texts[0]})
+            in_source = {new: old for old, new in self._boundary.renamed_inputs.items()}
+            name = in_source.get(vocabulary.input, vocabulary.input)
+            self._generated.ordinary[:] = [
+                feed | {name: ids} for feed, ids in zip(self._generated.ordinary, texts)
+            ]
 
     def divide(self, fewest_to_hold_out: float) -> None:
         """Decide which batches calibrate and which judge.
