@@ -23,7 +23,7 @@ CALIBRATION_PICTURES = 64
 SENTENCES = (
     "A warm, funny and generous film that never talks down to its audience, whatever their age may be.",
     "The plot wanders for two hours, though the cast does what it can with the little that it is given.",
-    "I wanted to like it, but the jokes fall flat and the ending makes no sense at all, even on a second look.",
+    "I wanted to like it, but the jokes fall flat and the ending makes no sense, even on a second look.",
     "The director, who grew up in the harbour town where it is set, films the sea as if it were a person.",
     "It is not bad, and it is not good either; a week later I could hardly remember who was in it.",
     "Tickets cost 12 dollars, and the first showing starts at 7 on Friday evening in the old town hall.",
