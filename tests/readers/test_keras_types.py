@@ -56,6 +56,8 @@ def test_int8_multiplies_integers(opsets):
     for encoded in checked(model, TOKENS, opsets).values():
         counts = op_counts(encoded)
         assert (counts["MatMulInteger"], counts["MatMul"], counts["Gemm"]) == (4, 0, 0)
+        assert stored_bytes(encoded, onnx.TensorProto.INT8) == 0  # The tied table is stored once.
+        assert stored_bytes(encoded, onnx.TensorProto.UINT8) == 50 * 32 + 32 * 33 + 33 * 40 + 40 * 32 + 1
 
 
 def test_lora_on_int4_stays_beside_the_packed_weights():

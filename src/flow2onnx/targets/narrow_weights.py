@@ -101,16 +101,17 @@ class _Store:
         cast = self.b.schema("Cast")
         assert cast is not None
         storable = [dtype for dtype in fitting if self.target.supports(cast, dtype)]
-        if fitting and not storable:
-            self._note_growth(fitting[-1])
+        stored = storable[0] if storable else weight.dtype
+        if fitting and bit_width(fitting[0]) < bit_width(stored):
+            self._note_growth(fitting[0], stored)
         return storable[0] if storable else None
 
-    def _note_growth(self, dtype: DType) -> None:
+    def _note_growth(self, dtype: DType, stored: DType) -> None:
         """Tell the user why weights of this type take more room in the file than in the source."""
         later = (each for each in versions("Cast") if each.since > self.b.opset)
         opset = next((each.since for each in later if self.target.supports(each, dtype)), None)
         reason = f"--opset {opset} keeps their size" if opset else "the target cannot read them as they are"
-        self.b.note(f"{dtype} weights are stored as {wide_type(dtype)}: {reason}")
+        self.b.note(f"{dtype} weights are stored as {stored}: {reason}")
 
 
 def _holds(dtype: DType, array: Array) -> bool:

@@ -10,11 +10,11 @@ import numpy as np
 from flow2onnx.builder import Builder, op_kinds
 from flow2onnx.builder.constants import element_count
 from flow2onnx.ir import Node, Value
-from flow2onnx.ir.dtypes import FLOAT32, INT32
+from flow2onnx.ir.dtypes import FLOAT32, INT32, Array
 from flow2onnx.rewrite import Rules
 from flow2onnx.rewrite.patterns import ranks_known, scalar
 
-fuse_integer_products = Rules()
+_products = Rules()
 
 _MOVES = ("Transpose", *op_kinds.RESHAPES)
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
@@ -24,7 +24,30 @@ _MOST_SIGNED_TERMS = 2**17 - 1
 _LARGEST_FOLDED_CAST = 1024  # elements. A Cast of a larger constant stays in the graph.
 
 
-@fuse_integer_products.rule("Gemm", "MatMul")
+def fuse_integer_products(b: Builder) -> None:
+    """Multiply 8-bit integers as such. A lookup in a table that a product shares then reads that one's form."""
+    if b.model.is_imported or not _products(b):
+        return
+    products = (node for node in b.model.graph.walk() if node.op == "MatMulInteger")
+    tables = {_before_moves(node[1]) for node in products if node[1].is_const}
+    lookups = Rules()
+
+    @lookups.rule("Cast")
+    def tied_lookup(b: Builder, node: Node) -> Value | None:
+        """Cast(Gather(int8 W, ids))  ->  Cast(Gather(W + 128, ids)) - 128"""
+        gather = node[0].made_by("Gather")
+        if gather is None or not gather[0].is_const or gather[0].dtype != np.int8:
+            return None
+        unsigned = _unsigned(b, gather[0])
+        if unsigned not in tables or node.output.dtype.kind != "f":
+            return None
+        return b.cast(b.op("Gather", unsigned, gather[1], **gather.attrs), node.output.dtype) - int(_ZERO_POINT)
+
+    if tables:
+        lookups(b)
+
+
+@_products.rule("Gemm", "MatMul")
 def integer_product(b: Builder, node: Node) -> Value | None:
     """Multiply 8-bit integers without casting them first. Reshapes and transposes may follow the casts.
 
@@ -32,11 +55,11 @@ def integer_product(b: Builder, node: Node) -> Value | None:
 
     The source may multiply in int32 or in float32. Integers give the exact sum, which floats only round.
     """
-    if b.model.is_imported or node.output.dtype not in (INT32, FLOAT32) or not ranks_known(node):
+    if node.output.dtype not in (INT32, FLOAT32) or not ranks_known(node):
         return None
     if node.optional(2) or node.attrs.get("alpha", 1) != 1 or min(node[0].rank, node[1].rank) < 2:
         return None
-    sides = [_integers_behind(node[0]), _integers_behind(node[1])]
+    sides = [_integers_behind(b, node[0]), _integers_behind(b, node[1])]
     if sides[0] is None or sides[1] is None or not b.supports("MatMulInteger", np.dtype(np.uint8)):
         return None
     terms = node[0].shape[0 if node.attrs.get("transA") else -1]
@@ -52,7 +75,7 @@ def integer_product(b: Builder, node: Node) -> Value | None:
     return b.cast(b.op("MatMulInteger", *operands, *zero_points), node.output.dtype)
 
 
-@fuse_integer_products.rule("Cast")
+@_products.rule("Cast")
 def integers_through_floats(b: Builder, node: Node) -> Value | None:
     """Remove the casts of an integer product to float32 and back. Keras's einsum of integers has them.
 
@@ -61,7 +84,7 @@ def integers_through_floats(b: Builder, node: Node) -> Value | None:
     They could only round a sum beyond 2^24, which the source's floats do not hold exactly either.
     """
     cast = _behind_moves(node[0]).made_by("Cast")
-    if b.model.is_imported or node.output.dtype != INT32 or node[0].dtype != FLOAT32:
+    if node.output.dtype != INT32 or node[0].dtype != FLOAT32:
         return None
     return _moved(b, node[0], cast[0]) if cast and cast[0].made_by("MatMulInteger") else None
 
@@ -70,6 +93,13 @@ def _behind_moves(value: Value) -> Value:
     while move := value.made_by(*_MOVES):
         value = move[0]
     return value
+
+
+def _before_moves(weight: Value) -> Value:
+    """Return the constant that `weight` was reshaped or transposed from, or `weight` itself."""
+    while weight.folded_from and weight.folded_from.op in _MOVES:
+        weight = weight.folded_from[0]
+    return weight
 
 
 def _moved(b: Builder, value: Value, start: Value) -> Value:
@@ -82,11 +112,11 @@ def _moved(b: Builder, value: Value, start: Value) -> Value:
     )
 
 
-def _integers_behind(value: Value) -> Value | None:
+def _integers_behind(b: Builder, value: Value) -> Value | None:
     """Return the 8-bit integers that `value` is cast and moved from, or None."""
     value = _behind_moves(value)
     if value.is_const:
-        return _small_constant_as_int8(value)
+        return _small_constant_as_int8(b, value)
     while cast := value.made_by("Cast"):
         if cast[0].dtype in _BYTES:
             return cast[0]
@@ -96,7 +126,7 @@ def _integers_behind(value: Value) -> Value | None:
     return None
 
 
-def _small_constant_as_int8(value: Value) -> Value | None:
+def _small_constant_as_int8(b: Builder, value: Value) -> Value | None:
     """Return the int8 constant whose Cast may have been folded into `value`, or None."""
     if not 0 < element_count(value) <= _LARGEST_FOLDED_CAST:
         return None
@@ -104,9 +134,7 @@ def _small_constant_as_int8(value: Value) -> Value | None:
         integers = value.array().astype(np.int8)
     if not np.array_equal(integers, value.array()):
         return None
-    narrow = Value(value.builder, integers.dtype, value.shape, value.name)
-    narrow.load = lambda: integers
-    return narrow
+    return b.const(integers, name=value.name)
 
 
 def _unsigned(b: Builder, integers: Value) -> Value:
@@ -114,10 +142,17 @@ def _unsigned(b: Builder, integers: Value) -> Value:
     if integers.dtype == np.uint8:
         return integers
     if integers.is_const:
-        return b.cast(integers, np.uint8) + _ZERO_POINT  # both steps wrap around
+        fold = integers.folded_from
+        if fold and fold.op in _MOVES:  # The shift comes first, so that a tied table is still stored once.
+            return b.op(fold.op, _unsigned(b, fold[0]), *fold.inputs[1:], **fold.attrs)
+        return b.computed(_shifted, [integers], _ZERO_POINT.dtype, integers.shape)
     if (floats := _rounded_floats(b, integers)) and b.supports("QuantizeLinear", FLOAT32):
         return b.op("QuantizeLinear", floats, np.float32(1), _ZERO_POINT)
     return b.cast(b.cast(integers, INT32) + int(_ZERO_POINT), np.uint8)
+
+
+def _shifted(integers: Array) -> Array:
+    return integers.view(np.uint8) ^ _ZERO_POINT
 
 
 def _rounded_floats(b: Builder, integers: Value) -> Value | None:
