@@ -28,7 +28,7 @@ class Probe:
     """
 
     def __init__(self, b: Builder) -> None:
-        lower(b, ONNXRUNTIME)
+        lower(b, ONNXRUNTIME, narrows_weights=False)  # onnxruntime cannot be fed bfloat16 or int4
         round_after_every_node(b)
         model, names = b.model, UniqueNames(b.model).values
         skeleton = bytes(encode(model, "inputs"))

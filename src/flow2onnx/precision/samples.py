@@ -34,6 +34,7 @@ from flow2onnx.verify import Boundary, Check, Status, Verdict
 from flow2onnx.verify.models.onnx_source import onnx_source
 from flow2onnx.verify.models.reference import describe_source
 from flow2onnx.verify.models.target_file import target_files
+from flow2onnx.verify.tolerances import BFLOAT16
 
 _HELD_OUT = 4  # one batch in so many
 _MOST_JUDGED = 128  # batches
@@ -127,8 +128,9 @@ class Samples:
                 return
             if self.verdict.status == Status.VERIFIED:
                 # Verification starts the source from its saved state for each sample. So calls in a row are
-                # compared with the float32 file, which has just been seen to match it.
-                if not self.has_state:
+                # compared with the float32 file, which has just been seen to match it. So is a source in
+                # bfloat16, whose own rounding could use up the whole budget.
+                if not self.has_state and check.reference.tolerance != BFLOAT16:
                     self._run_source, self.reference = check.reference.run, check.reference.name
                 if not self._files:
                     self._generated = generate_samples(check, has_state=self.has_state)

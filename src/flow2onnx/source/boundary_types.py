@@ -45,6 +45,7 @@ def refuse_lossy_cast(before: DType, after: DType, tensor: str) -> None:
     Whether a float should be rounded, truncated or clipped depends on the model, so we do not guess. `tensor`
     names the tensor in the error.
     """
+    after = np.dtype(np.float32) if after.name == "bfloat16" else after  # as the file computes it
     if before.name not in _TYPES or after.name not in _TYPES:
         raise UsageError(f"{tensor} holds no plain numbers, so its type cannot be changed: leave it out")
     if before.kind == "f" and after.kind != "f":

@@ -25,7 +25,7 @@ from flow2onnx.targets.shared_weights import store_shared_weights_once
 from flow2onnx.targets.target import Target
 
 
-def lower(b: Builder, target: Target) -> None:
+def lower(b: Builder, target: Target, *, narrows_weights: bool = True) -> None:
     """Rewrite the model for its opset and for `target`, or refuse it with a list of what cannot run.
 
     Afterwards the model can only be encoded, since its nodes are no longer in the form that rules expect.
@@ -47,7 +47,8 @@ def lower(b: Builder, target: Target) -> None:
         _close_gaps_or_refuse(b, target)
     for edit in target.passes.last_edits:
         edit(b)
-    store_narrow_weights(b, target)
+    if narrows_weights:
+        store_narrow_weights(b, target)
     write_measured_shapes(b)
     for node in b.model.graph.walk():
         if not node.domain:

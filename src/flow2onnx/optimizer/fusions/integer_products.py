@@ -25,7 +25,7 @@ _LARGEST_FOLDED_CAST = 1024  # elements. A Cast of a larger constant stays in th
 
 
 def fuse_integer_products(b: Builder) -> None:
-    """Multiply 8-bit integers as such. A lookup in a table that a product shares then reads that one's form."""
+    """Multiply 8-bit integers as such. A lookup that shares its table with a product follows it."""
     if b.model.is_imported or not _products(b):
         return
     products = (node for node in b.model.graph.walk() if node.op == "MatMulInteger")
@@ -41,7 +41,9 @@ def fuse_integer_products(b: Builder) -> None:
         unsigned = _unsigned(b, gather[0])
         if unsigned not in tables or node.output.dtype.kind != "f":
             return None
-        return b.cast(b.op("Gather", unsigned, gather[1], **gather.attrs), node.output.dtype) - int(_ZERO_POINT)
+        return b.cast(b.op("Gather", unsigned, gather[1], **gather.attrs), node.output.dtype) - int(
+            _ZERO_POINT
+        )
 
     if tables:
         lookups(b)

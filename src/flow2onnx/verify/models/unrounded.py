@@ -24,6 +24,7 @@ from flow2onnx.runtimes.child_process import Child
 from flow2onnx.runtimes.errors import RunError
 from flow2onnx.source.calls import Frame, with_each_graph
 from flow2onnx.source.graph import DType, Ref, SourceModel, SourceNode
+from flow2onnx.source.original import Original
 from flow2onnx.translate.narrow_types import MOVES, casts_shown_by
 from flow2onnx.verify.models.complex_outputs import with_real_outputs
 from flow2onnx.verify.models.reference import Reference, describe_source
@@ -70,7 +71,8 @@ def _unrounded(source: SourceModel) -> SourceModel:
         variables = {name: _widened(saved) for name, saved in source.original.variables.items()}
         original = replace(source.original, exported=_widened_export(source.original), variables=variables)
         return replace(model, original=original)
-    return replace(model, runs_only_as_read=True)
+    # No file holds this model, so TensorFlow can only run its graph.
+    return replace(model, original=Original(format=source.original.format), runs_only_as_read=True)
 
 
 def _widened_export(original: JaxOriginal) -> bytes:

@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 
 from flow2onnx.errors import UsageError
+from flow2onnx.ir.dtypes import narrow_type, wide_array
 from flow2onnx.options import SampleInputs
 from flow2onnx.runtimes import Array, Arrays, decode_texts, has_shape
 from flow2onnx.source.graph import spellings_of
 from flow2onnx.verify.samples.sample_files import UNNAMED, list_files, read_arrays
 from flow2onnx.verify.samples.spec import InputSpec
+
+_SAVED_BFLOAT16 = np.dtype("V2")  # NumPy saves an array of bfloat16 as pairs of bytes
 
 
 class UserFeeds:
@@ -85,6 +88,9 @@ def _fitted(array: Array, spec: InputSpec) -> Array:
     """
     dims = array.shape if spec.shape is None else spec.shape
     fits = has_shape(array, dims)
+    if array.dtype == _SAVED_BFLOAT16:
+        array = array.view(narrow_type("bfloat16"))
+    array = wide_array(array)
     if fits and spec.dtype.hasobject and array.dtype.kind in "OSU":
         return decode_texts(array) if array.dtype.kind == "S" else array.astype(object)
     if fits and not spec.dtype.hasobject and array.dtype.kind in "biuf":
