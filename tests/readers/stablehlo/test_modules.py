@@ -157,7 +157,11 @@ REFUSED = {
         {},
         r"takes the shape \[3\]",
     ),
-    "type": (main(["2x3xi4"], "%r0 = stablehlo.abs %a : tensor<2x3xi4>", ["2x3xi4"]), {}, "tensor<2x3xi4>"),
+    "type": (
+        main(["2x3xf4E2M1FN"], "%r0 = stablehlo.abs %a : tensor<2x3xf4E2M1FN>", ["2x3xf4E2M1FN"]),
+        {},
+        "tensor<2x3xf4E2M1FN>",
+    ),
     "deep": (nested(70, 1), {}, "over 64 deep"),
     "large": (nested(40, 2), {}, "1,000,000 ops"),
 }
