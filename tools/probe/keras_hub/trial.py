@@ -1,5 +1,6 @@
 """Building, converting and checking one model. This runs in the worker process."""
 
+import gc
 import logging
 import tempfile
 import warnings
@@ -32,6 +33,7 @@ class Worker:
         logging.disable(logging.WARNING)
         warnings.simplefilter("ignore")
         keep_idle_children()
+        gc.freeze()  # Each collection would otherwise go through all the objects of TensorFlow's modules.
 
     def entries(self) -> list[Entry]:
         return catalog.entries()
@@ -75,7 +77,6 @@ class Trial:
         except Exception as error:
             fault = f"saving fails: {reason_of(error)}"
         else:
-            keras.backend.clear_session()  # Layers get the names that they would get in a new process.
             result = self.convert(preset, file)
             fault = "" if result.outcome is Outcome.VERIFIED else self._fault_in_reloading(preset)
         return self.convert(self.model, file)._replace(why_in_memory=fault) if fault else result

@@ -97,7 +97,7 @@ RECIPES = {
         feature_keys=["stage1", "stage2"],
     ),
     "DepthAnythingDepthEstimator": dict(depth_estimation_type="metric", max_depth=10.0),
-    "DINOV2Backbone": dict(image_shape=IMAGE, position_embedding_shape=(48, 48), num_register_tokens=2),
+    "DINOV2Backbone": dict(image_shape=IMAGE, position_embedding_shape=IMAGE, num_register_tokens=2),
     "DINOV3Backbone": dict(image_shape=IMAGE),
     "EfficientNetBackbone": dict(
         stackwise_width_coefficients=[1.0, 1.0],
