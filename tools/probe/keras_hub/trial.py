@@ -78,7 +78,9 @@ class Trial:
             fault = f"saving fails: {reason_of(error)}"
         else:
             result = self.convert(preset, file)
-            fault = "" if result.outcome is Outcome.VERIFIED else self._fault_in_reloading(preset)
+            if result.outcome in (Outcome.VERIFIED, Outcome.ERROR):  # Even a bad preset must be refused cleanly.
+                return result
+            fault = self._fault_in_reloading(preset)
         return self.convert(self.model, file)._replace(why_in_memory=fault) if fault else result
 
     def convert(self, source: object, file: Path) -> Result:
