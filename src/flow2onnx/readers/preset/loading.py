@@ -71,7 +71,7 @@ def _load_task(preset: Preset) -> Any:
         )
         if not hasattr(task_class, "from_preset"):
             raise ModelError(f"{preset.file('task.json')} names no task of KerasHub: save the preset again")
-        return task_class.from_preset(location, preprocessor=None, compile=False)
+        return task_class.from_preset(location, preprocessor=None, compile=False, **_named_dtype(preset))
     name = _task_name(preset)
     if name is None:
         return None
@@ -81,6 +81,12 @@ def _load_task(preset: Preset) -> Any:
     with suppress(Exception):
         return getattr(models, name).from_preset(location, preprocessor=None, compile=False, **classes)
     return None
+
+
+def _named_dtype(preset: Preset) -> dict[str, str]:
+    """Return as a keyword a dtype that is saved as a name, as Moonshine's is, which KerasHub fails on."""
+    dtype = preset.config["config"].get("dtype")
+    return {"dtype": dtype} if isinstance(dtype, str) else {}
 
 
 def _task_name(preset: Preset) -> str | None:
@@ -123,7 +129,9 @@ def _load_backbone(preset: Preset) -> Any:
         # KerasHub drops the saved dtype of a backbone, and with it the record of which layers are quantized.
         dtype = preset.config["config"].get("dtype")
         is_quantized = isinstance(dtype, dict) and dtype.get("class_name") != "DTypePolicy"
-        return backbone_class.from_preset(location, dtype=dtype if is_quantized else None)
+        return backbone_class.from_preset(
+            location, **({"dtype": dtype} if is_quantized else _named_dtype(preset))
+        )
     try:
         return backbone_class.from_preset(location)
     except Exception as error:  # KerasHub reports a bad file with whatever exception it runs into
