@@ -122,6 +122,14 @@ def test_each_patch_of_an_image_has_a_place_in_the_text():
         assert text.shape[1] >= places.shape[1] == 37 * patches.shape[1]
 
 
+def test_a_mask_that_is_cut_to_the_text_is_no_longer_than_it_must_be():
+    def model(mask, text, other):
+        return text * mask[:, : tf.shape(text)[1]], other + tf.concat([text, text], 1)
+
+    for mask, text, _ in zip(*feeds(model, *[spec(None, None)] * 3)):
+        assert text.shape[1] <= mask.shape[1] < 100
+
+
 def test_sound_beside_text_is_long_enough_for_every_window():
     def model(sound, text):
         for width, stride in ((127, 64), (7, 3), (3, 2)):

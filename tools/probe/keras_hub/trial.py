@@ -78,7 +78,7 @@ class Trial:
             fault = f"saving fails: {reason_of(error)}"
         else:
             result = self.convert(preset, file)
-            if result.outcome in (Outcome.VERIFIED, Outcome.ERROR):  # Even a bad preset must be refused cleanly.
+            if result.outcome in (Outcome.VERIFIED, Outcome.ERROR):  # No preset excuses an error.
                 return result
             fault = self._fault_in_reloading(preset)
         return self.convert(self.model, file)._replace(why_in_memory=fault) if fault else result

@@ -6,11 +6,11 @@ the sampler has picked.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import product
+from itertools import pairwise, product
 
 from flow2onnx.builder.dim_equations import DimEquations, DimPair, broadcast_pairs, forced_pairs
 from flow2onnx.ir import Graph, Node
-from flow2onnx.ir.dims import Dim, Expr, is_anonymous, substituted, symbols_in
+from flow2onnx.ir.dims import Dim, Expr, broadcast_operands, is_anonymous, substituted, symbols_in
 from flow2onnx.verify.samples.plans import Relation
 from flow2onnx.verify.samples.size_demands import Demand, demands_of, meeting
 from flow2onnx.verify.samples.spec import InputSpec, Shapes
@@ -69,6 +69,9 @@ def _scattered_pairs(node: Node) -> Iterator[DimPair]:
     """Yield the dims of a scatter's indices and updates, as when each patch of an image replaces a token."""
     if node.op == "ScatterElements":
         yield from zip(node[1].known_shape or (), node[2].known_shape or ())
+    if node.op == "Expand":  # which gives the indices the shape of the updates
+        for dim in node.output.known_shape or ():
+            yield from pairwise(broadcast_operands(dim))
 
 
 def _open_demands(demands: Iterable[Demand], solved: Mapping[str, Dim], free: Sequence[str]) -> list[Demand]:

@@ -73,6 +73,8 @@ def _nearest_size(demand: Demand, sizes: Mapping[str, int], symbol: str) -> int:
         index = bisect.bisect_left(_SIZES, demand.margin, key=value_at)
         if not demand.is_exact:  # Any larger size will do, and the samples should differ in theirs.
             index += sizes[symbol]
+    elif demand.is_exact:
+        index = bisect.bisect_left(_SIZES, 0, key=lambda size: -value_at(size))
     else:
         index = bisect.bisect_right(_SIZES, -demand.margin, key=lambda size: -value_at(size)) - 1
     return _SIZES[min(max(index, 0), len(_SIZES) - 1)]

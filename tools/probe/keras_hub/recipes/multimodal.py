@@ -97,7 +97,7 @@ def _sam3() -> dict[str, Any]:
             num_layers=2,
             fpn_hidden_dim=WIDTH,
             fpn_scale_factors=[4.0, 2.0, 1.0, 0.5],
-            pretrain_image_shape=(16, 16, 3),
+            pretrain_image_shape=IMAGE,
             window_size=2,
             global_attn_indexes=[1],
         ),
