@@ -157,7 +157,8 @@ class DivergenceSearch:
         needed = self.reference.graph.upstream(outputs.values())
         values = {}
         for translated in translated_nodes:
-            if translated.node.op in PASS_THROUGH_OPS:
+            # A cast to bfloat16 does not round by itself. The op that shows its rounding does.
+            if translated.node.op in PASS_THROUGH_OPS or str(translated.node.attrs.get("DstT")) == "bfloat16":
                 continue
             for index, item in enumerate(translated.outputs):
                 ref = Ref(translated.node.name, index)

@@ -7,7 +7,7 @@ So a file that is off from its source is held to the unrounded one instead.
 It still rounds where the file does (`translate/narrow_types.py`): weights, and casts that show it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -25,12 +25,13 @@ from flow2onnx.runtimes.errors import RunError
 from flow2onnx.source.calls import Frame, with_each_graph
 from flow2onnx.source.graph import DType, Ref, SourceModel, SourceNode
 from flow2onnx.source.original import Original
-from flow2onnx.translate.narrow_types import MOVES, casts_shown_by
+from flow2onnx.translate.narrow_types import MOVES, casts_shown_by, rounds_coarsely
 from flow2onnx.verify.models.complex_outputs import with_real_outputs
 from flow2onnx.verify.models.reference import Reference, describe_source
 from flow2onnx.verify.models.runtimes import start
 from flow2onnx.verify.tolerances import FULL
 
+_HALF_A_STEP = 2.0**-9  # of bfloat16, as a share of a value
 _STORED = ("Const", "ReadVariableOp", "VariableV2")
 
 
@@ -42,7 +43,11 @@ def start_unrounded(reference: Reference, source: SourceModel, stack: ExitStack)
     try:
         unrounded = _unrounded(source)
         twin = describe_source(unrounded, reference.op_libraries)
-        twin.tolerance, twin.progress = FULL, reference.progress
+        # The two may round a constant differently. Where activations are quantized, that moves them all.
+        twin.tolerance = (
+            replace(FULL, perturbation=_HALF_A_STEP) if any(map(_quantizes, twin.all_nodes)) else FULL
+        )
+        twin.progress = reference.progress
         twin.has_user_inputs, twin.is_private = reference.has_user_inputs, reference.is_private
         start(
             twin, unrounded, stack.enter_context(Child(environment=twin.environment(is_fast=twin.is_large)))
@@ -52,6 +57,11 @@ def start_unrounded(reference: Reference, source: SourceModel, stack: ExitStack)
     run = with_real_outputs(twin.run)
     twin.run = lambda feed: twin.with_file_types(run(twin.source_feed(feed)))
     return twin
+
+
+def _quantizes(node: SourceNode) -> bool:
+    """Tell whether a node rounds to whole numbers or to a float of 8 bits."""
+    return node.op in ("Round", "stablehlo.round_nearest_even") or rounds_coarsely(node)
 
 
 def _unrounded(source: SourceModel) -> SourceModel:
@@ -109,28 +119,36 @@ def _widened(attribute: Any) -> Any:
 def _widened_graph(nodes: Mapping[str, SourceNode], source: SourceModel) -> dict[str, SourceNode]:
     """Widen the main graph or one function."""
     frame = Frame(nodes, source.functions)
-    rounding = _computed_from_weights(nodes)
-    for node in nodes.values():
-        rounding.update(
-            cast.node.name for cast in casts_shown_by(frame, node).values() if cast.frame is frame
-        )
+    from_weights = _computed_from_weights(nodes)
     result: dict[str, SourceNode] = {}
     for node in nodes.values():
-        wide = replace(node, attrs={name: _widened(value) for name, value in node.attrs.items()})
-        added: Sequence[SourceNode] = [wide]
+        added: list[SourceNode] = []
+        inputs = list(node.inputs)
+        for position in casts_shown_by(frame, node):
+            added += _rounding(f"{node.name}/input_{position}", inputs[position])
+            inputs[position] = Ref(added[-1].name)
+        wide = replace(node, inputs=inputs, attrs={key: _widened(value) for key, value in node.attrs.items()})
         if node.op == CALL_MODULE:
             from flow2onnx.verify.instruments.wide_module import widened_module
 
             module = widened_module(code_of(node)).decode(errors="surrogateescape")
-            added = [replace(wide, attrs={**wide.attrs, "module": module})]
+            added.append(replace(wide, attrs={**wide.attrs, "module": module}))
         elif node.op == "Bitcast":
-            added = list(_between_casts(node))
-        elif node.name in rounding and node.op not in MOVES and _gives_one_bfloat16(node):
+            added += _between_casts(node)
+        elif node.name in from_weights and node.op not in MOVES and _gives_one_bfloat16(node):
             before = replace(wide, name=f"{node.name}/unrounded")
-            narrow = _cast(f"{node.name}/rounded", Ref(before.name), FLOAT32, narrow_type("bfloat16"))
-            added = [before, narrow, _cast(node.name, Ref(narrow.name), narrow.attrs["DstT"], FLOAT32)]
+            added += [before, *_rounding(node.name, Ref(before.name))]
+        else:
+            added.append(wide)
         result |= {each.name: each for each in added}
     return result
+
+
+def _rounding(name: str, ref: Ref) -> list[SourceNode]:
+    """Return the casts of a tensor to bfloat16 and back. The second has this name."""
+    bfloat16 = narrow_type("bfloat16")
+    narrow = _cast(f"{name}/rounded", ref, FLOAT32, bfloat16)
+    return [narrow, _cast(name, Ref(narrow.name), bfloat16, FLOAT32)]
 
 
 def _gives_one_bfloat16(node: SourceNode) -> bool:
