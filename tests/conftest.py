@@ -14,6 +14,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # With oneDNN, the processor would decide which kernels are the oracle.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
+pytest_plugins = ["reused_children"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--opset", default="18", help="the opsets to test at, such as 18 or 11,18,23")

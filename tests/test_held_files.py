@@ -55,6 +55,8 @@ WATCH_IN_WORKER = """
 import os
 import held_files
 
+pytestmark = pytest.mark.own_children
+
 if os.getpid() != {tests}:
     held_files.watch({log!r})
 """

@@ -30,6 +30,8 @@ FAULTS = """
 import os, pathlib, time
 from flow2onnx import tf_op
 
+pytestmark = pytest.mark.own_children
+
 tf_op("Sin", replace=True)(lambda b, x: os.abort())
 tf_op("Cos", replace=True)(lambda b, x: pathlib.Path("hangs").touch() or time.sleep(600))
 tf_op("Tan", replace=True)(lambda b, x: (b"x" * 10**9, time.sleep(600)))

@@ -11,6 +11,8 @@ from commands import python
 from flow2onnx.runtimes.child_process import Child, Limits
 from flow2onnx.runtimes.errors import Crashed, RunError, Stopped
 
+pytestmark = pytest.mark.own_children
+
 
 def test_a_runner_outlives_errors_crashes_and_hangs():
     with Child() as child:

@@ -12,6 +12,8 @@ import pytest
 from flow2onnx.runtimes.errors import Crashed, Missing, RunError
 from flow2onnx.runtimes.node import NodeProcess
 
+pytestmark = pytest.mark.own_children
+
 SCRIPT = """
 serve({
   echo({ tensors }) { console.log("chatter"); return { tensors }; },

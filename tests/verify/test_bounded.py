@@ -29,6 +29,8 @@ from graphs import built, finished
 from oracle import noise
 from verifying import assert_verified, spec, verdict_on
 
+pytestmark = pytest.mark.own_children
+
 MEGABYTE = 2**20
 
 

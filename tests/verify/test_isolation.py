@@ -17,6 +17,8 @@ from flow2onnx.verify.models.safety import Unsafe, refuse_unsafe
 from graphs import built, finished
 from verifying import spec, verdict_on
 
+pytestmark = pytest.mark.own_children
+
 
 @pytest.mark.parametrize(
     "op",
