@@ -365,6 +365,8 @@ class Model:
     # The types that are written in place of the inferred ones, by tensor name, for outputs of the model and
     # of custom ops. Each value here belongs to no graph, and only carries a type and a shape.
     output_declarations: dict[str, Value] = field(default_factory=dict)
+    # Values inside the main graph whose shapes the file states, since a runtime would not infer them.
+    declared_values: set[Value] = field(default_factory=set)
     input_defaults: dict[Value, Value] = field(default_factory=dict)  # the initializer of an optional input
     # The state that a caller feeds back: for each such input's name, the output that has its next value.
     states: dict[str, str] = field(default_factory=dict)

@@ -113,6 +113,11 @@ def dim_name(dim: Dim, tensor: str, axis: int, labels: Mapping[str, Dim] | None 
     return text if is_readable else f"{tensor}_dim{axis}"
 
 
+def is_labelled(dim: Dim) -> bool:
+    """Tell whether `dim` is a symbol of `labelled_dim` whose label an unequal dim may have too."""
+    return _LABELLED_SYMBOL.fullmatch(str(dim)) is not None
+
+
 def labelled_dim(label: str, serial: int, *, is_name: bool) -> Dim:
     """Return a symbol for a dynamic dim that an imported file calls `label`.
 

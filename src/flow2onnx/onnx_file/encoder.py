@@ -142,6 +142,12 @@ def _graph(model: Model, graph: Graph, names: UniqueNames) -> bytes:
     for value, declared in _inner_declarations(graph, declarations):
         if graph.sink not in value.consumers:  # an output is declared already
             parts.append(GraphProto.value_info(_value_info(names.values[value], declared)))
+    if is_main and model.declared_values:
+        for value in (value for node in graph.nodes if not _is_custom(node) for value in node.outputs):
+            if value in model.declared_values and graph.sink not in value.consumers:
+                parts.append(
+                    GraphProto.value_info(_value_info(names.values[value], value, dim_labels=dim_labels))
+                )
     return b"".join(parts)
 
 

@@ -2,8 +2,9 @@
 
 The default target writes the standard forms that run in the most releases. Here, attention with a soft cap
 keeps its plain ops, which are faster, and a user who names onnxruntime alone allows its own ops too
-(`own_ops.py`). With an older version, a model that needs a later release is refused, and the rules of
-`older_edge_values.py` work around kernels that mishandle NaN, infinity or an empty axis.
+(`own_ops.py`), and gets the forms that it runs fastest (`fast_forms/`). With an older version, a model that
+needs a later release is refused, and the rules of `older_edge_values.py` work around kernels that mishandle
+NaN, infinity or an empty axis.
 """
 
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from flow2onnx.targets.allowances import Allowances
 from flow2onnx.targets.attention.plain import plain_ops_where
 from flow2onnx.targets.limits import Gap, Limit
 from flow2onnx.targets.onnxruntime.block_kernels import BlockKernels
+from flow2onnx.targets.onnxruntime.fast_forms import write_fast_forms
 from flow2onnx.targets.onnxruntime.kernels import first_release
 from flow2onnx.targets.onnxruntime.known_releases import NEWEST, RELEASES, Release
 from flow2onnx.targets.onnxruntime.missing_kernels import missing_kernels
@@ -30,7 +32,9 @@ from flow2onnx.targets.onnxruntime.older_kernels import older_kernels
 from flow2onnx.targets.releases import Releases
 from flow2onnx.targets.target import Passes, Target
 
-_WITH_OWN_OPS = Target("onnxruntime", block_forms=BlockKernels())
+_WITH_OWN_OPS = Target(
+    "onnxruntime", block_forms=BlockKernels(), passes=Passes(last_edits=(write_fast_forms,))
+)
 _EDGE_RULES = {"1.18": up_to_1_18, "1.20": up_to_1_20, "1.23": up_to_1_23}
 # On a CPU, the Attention kernel takes eight times as long with a soft cap as without one.
 _EVERY_RELEASE = Target("onnxruntime", passes=Passes(plain_ops_where(lambda layer: bool(layer.softcap))))

@@ -43,7 +43,7 @@ def respell_attention(b: Builder) -> bool:
     return is_written
 
 
-class _DenseLayer(NamedTuple):
+class DenseLayer(NamedTuple):
     """`x @ weights + bias` for an x of the shape [batch, length, features], with constant weights."""
 
     x: Value
@@ -71,7 +71,7 @@ def fusable_attention(b: Builder, node: Node) -> Rewritten:
     for residual, branch in operands_in_both_orders(node):
         if residual.is_const or len(branch.consumers) > 1:
             continue
-        output_layer = _as_dense_layer(branch)
+        output_layer = as_dense_layer(branch)
         merge = sole(output_layer.x, "Reshape") if output_layer else None
         attention = _attention_before_merge(merge) if merge else None
         if output_layer is None or merge is None or attention is None:
@@ -146,7 +146,7 @@ def _split_into_heads(b: Builder, projected: Value, heads: Heads) -> Value:
     return b.reshape(projected, [0, 0, typical(head_count), typical(size)], zero_copies=True)
 
 
-def _as_dense_layer(value: Value) -> _DenseLayer | None:
+def as_dense_layer(value: Value) -> DenseLayer | None:
     """Read `value` as a MatMul of a 3-D tensor by a constant matrix, with or without a constant bias."""
     product = value.made_by("MatMul")
     bias = None
@@ -159,16 +159,16 @@ def _as_dense_layer(value: Value) -> _DenseLayer | None:
     x, weights = product[0], product[1]
     if x.rank != 3 or weights.rank != 2 or (bias and bias.shape != weights.shape[1:]):
         return None
-    return _DenseLayer(x, weights, bias)
+    return DenseLayer(x, weights, bias)
 
 
-def _projection_that_gives(heads: Heads) -> _DenseLayer | None:
+def _projection_that_gives(heads: Heads) -> DenseLayer | None:
     """Return the Dense layer whose result is split into these heads. Its bias may follow the split."""
     split, late_bias = split_bias(heads.source)
     reshape = split.made_by("Reshape")
     if reshape is None or heads.perm != HEADS_FIRST:
         return None
-    dense = _as_dense_layer(reshape[0])
+    dense = as_dense_layer(reshape[0])
     if dense is None or dense.x.shape[:2] != split.shape[:2] or (late_bias and dense.bias):
         return None
     return dense._replace(bias=late_bias or dense.bias)

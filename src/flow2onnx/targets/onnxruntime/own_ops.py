@@ -10,7 +10,7 @@ from flow2onnx.ir.dtypes import DType
 
 DOMAIN = "com.microsoft"
 # The first known release that runs each op in all the forms that we write.
-FIRST_RELEASES = {"GatherBlockQuantized": "1.23", "MatMulNBits": "1.23"}
+FIRST_RELEASES = {"Attention": "1.18", "GatherBlockQuantized": "1.23", "MatMulNBits": "1.23"}
 
 
 def own_op(b: Builder, op: str, inputs: Sequence[Value], dtype: DType, shape: Shape, **attrs: Any) -> Value:
