@@ -74,6 +74,7 @@ def test_floats_that_are_concatenated_share_their_batch():
 LOOK_ALIKES = {
     "floats": (lambda query, items: query * items, FLOATS, (1, 4), (3, 4)),
     "matrices of integers": (lambda query, items: query + items, IDS, (1, 1), (3, 2)),
+    "integers in three dims": (lambda q, items: q[..., None] * items[..., None], IDS, (1, 2), (3, 1)),
     "under an ellipsis": (lambda q, items: tf.einsum("...d,...d->...", q, items), FLOATS, (1, 4), (3, 4)),
     "two texts": (
         lambda q, items: tf.matmul(tf.gather(TABLE, q), tf.gather(TABLE, items), transpose_b=True),

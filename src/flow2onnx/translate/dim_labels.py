@@ -52,7 +52,7 @@ def find_dim_labels(model: Model, inputs: Sequence[SourceInput]) -> dict[str, Di
     forced = _between_symbols(
         [*model.equal_dims, *(p for node in model.graph.nodes for p in forced_pairs(node))]
     )
-    broadcast = _broadcasts_of_features(model) if texts else []
+    broadcast = _broadcasts_of_features(model) if _embeds_one_of(model, texts) else []
     of_lengths = [pair for pair in broadcast if lengths & (symbols_in(pair[0]) | symbols_in(pair[1]))]
     equations = DimEquations(axis_of, named_by_user)
     count = -1
@@ -73,6 +73,12 @@ def find_dim_labels(model: Model, inputs: Sequence[SourceInput]) -> dict[str, Di
 def _between_symbols(pairs: Iterable[DimPair]) -> list[DimPair]:
     """Keep each pair of two different dynamic dims once, and drop those with a number."""
     return [(a, b) for a, b in dict.fromkeys(pairs) if isinstance(a, Expr) and isinstance(b, Expr) and a != b]
+
+
+def _embeds_one_of(model: Model, shapes: Sequence[Sequence[Dim]]) -> bool:
+    """Tell whether ids of one of these shapes pick rows of a table. Without that, they are no text."""
+    lookups = (node for node in model.graph.nodes if node.op == "Gather")
+    return any(len(node[0].static_shape or ()) == 2 and node[1].known_shape in shapes for node in lookups)
 
 
 def _broadcasts_of_features(model: Model) -> list[DimPair]:
