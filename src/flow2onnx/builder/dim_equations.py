@@ -43,7 +43,7 @@ class DimEquations:
     """Solves equations, one at a time, for the symbols in the shapes of a graph's inputs."""
 
     def __init__(self, axis_of: Mapping[str, int], free: Collection[str] = ()) -> None:
-        """`axis_of` has the axis of each such symbol. Those in `free` are never solved for."""
+        """`axis_of` gives each symbol's axis in its input. The symbols in `free` are never solved for."""
         self._axis_of = axis_of
         self._free = free
         self.solved: dict[str, Dim] = {}  # in terms of the symbols that are not solved
@@ -53,7 +53,7 @@ class DimEquations:
 
         The solution may only add and multiply, so that it is a valid size whatever the other symbols are:
         `mask = past + new` is one, and `past = mask - new` is not. If several symbols would do, the one on
-        the latest axis is taken, so that the batch size stays free.
+        the highest axis is taken, so that the batch size stays free.
         """
         if left == right:
             return

@@ -9,7 +9,7 @@ from flow2onnx.cli.rows import readable_size, shortened
 if TYPE_CHECKING:
     from flow2onnx.precision.evidence import Evidence, Survey
 
-_MOST_LAYERS = 8  # of those that get more bits are listed without --verbose
+_MOST_LAYERS = 8  # without --verbose, the rows "in 8 bits" and "in float32" each list at most this many
 
 
 def precision_rows(evidence: Evidence, size: int, *, verbose: bool) -> dict[str, list[str]]:

@@ -1,8 +1,12 @@
 """The lines that list a model's inputs or outputs. A long list is folded by the pattern of its names.
 
     past.0.key: float32[batch, 3, past_0_length, 64]
-    past.1.key: float32[batch, 3, past_1_length, 64]    past.N.key: float32[batch, 3, past_N_length, 64]
-    past.2.key: float32[batch, 3, past_2_length, 64]      for N = 0 to 2
+    past.1.key: float32[batch, 3, past_1_length, 64]
+    past.2.key: float32[batch, 3, past_2_length, 64]
+
+become the one line
+
+    past.N.key: float32[batch, 3, past_N_length, 64] for N = 0 to 2
 
 No tensor is left out, since the caller has to feed them all.
 """
@@ -46,7 +50,10 @@ def tensor_lines(tensors: Sequence[ListedTensor], *, verbose: bool) -> list[str]
 
 
 def _patterns(tensor: ListedTensor) -> dict[str, int]:
-    """Return, for each number in a tensor's name, its line with N in that number's place, and the number."""
+    """Return a pattern for each number in a tensor's name, mapped to that number.
+
+    A pattern is the tensor's line with N in the number's place, in its name and in the names of its dims.
+    """
     patterns = {}
     for found in _NUMBER.finditer(tensor.name):
         name = f"{tensor.name[: found.start()]}N{tensor.name[found.end() :]}"

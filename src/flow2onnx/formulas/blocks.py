@@ -1,8 +1,8 @@
 """Weights that are quantized in blocks, and the standard ONNX that computes with them.
 
 A weight is a matrix with a *row* for each output channel, or for each entry of an embedding. Each row is cut
-into blocks of 32 numbers, and each block has a scale of its own. A target may have better ops for these, and
-then has its own `BlockForms`.
+into blocks of 32 numbers, or of 16 if it is shorter than 32, and each block has a scale of its own. The
+quantized integers are called *steps*. A target that has better ops for blocks has its own `BlockForms`.
 """
 
 from typing import NamedTuple
@@ -38,7 +38,8 @@ class Blocks(NamedTuple):
 class BlockForms:
     """Builds products and lookups from blocks, in standard ONNX.
 
-    `is_tied` says that a weight is read both ways. It must then be stored in one form that serves both.
+    `is_tied` says that a product shares its weight with another kind of op, such as the Gather of an
+    embedding. The product then reads the constant that `rows` and `matrix` read, so that it is stored once.
     """
 
     def check(self, b: Builder) -> None:
@@ -46,7 +47,11 @@ class BlockForms:
         b.require(BLOCK_OPSET, "a weight in blocks of 4 bits")
 
     def product(self, b: Builder, x: Value, blocks: Blocks, *, is_tied: bool) -> Value:
-        """Multiply `x` with the transposed matrix. Runtimes fuse this into a kernel on the packed bits."""
+        """Multiply `x` with the transposed matrix.
+
+        Unless the weight is tied, this is DequantizeLinear and MatMul, which onnxruntime fuses into a kernel
+        on the packed bits. A tied weight is unpacked to float32.
+        """
         if is_tied:
             return x @ b.transpose(self.matrix(b, blocks), [1, 0])
         if x.rank == 2:  # with its bias, onnxruntime would make a Gemm of it, and then not fuse the weights
@@ -74,7 +79,7 @@ class DequantizedBlocks(BlockForms):
 
 
 def dequantized(b: Builder, blocks: Blocks, axis: int) -> Value:
-    """Return DequantizeLinear of the blocks: the matrix if its rows lie along `axis` 1, or its transpose."""
+    """Return DequantizeLinear with its blocks along `axis`: the matrix for 1, and its transpose for 0."""
     steps = blocks.steps.reshape(len(blocks.steps), -1)[:, : blocks.length]
     steps, scales = (np.moveaxis(array, 1, axis) for array in (steps, blocks.scales[..., 0]))
     dtype = narrow_type("int4") if blocks.bits == 4 else steps.dtype
@@ -114,7 +119,7 @@ def _unpacked(b: Builder, blocks: Blocks, stored: Value, scales: Value) -> Value
 
 
 def without_filling(b: Builder, rows: Value, blocks: Blocks) -> Value:
-    """Cut off what fills up the last block of each row."""
+    """Slice off the zeros that pad the last block of each row."""
     if blocks.length == blocks.steps[0].size:
         return rows
     return b.op("Slice", rows, np.array([0]), np.array([blocks.length]), np.array([-1]))

@@ -1,8 +1,10 @@
 """Rounding a matrix to blocks of 4 or 8 bits (`formulas/blocks.py`).
 
 Four bits reach from -8 to 7. So a block's scale gets the sign that puts its largest weight at -8, and no step
-is wasted. Of a few such scales, the one with the least error is taken. The rows are done a part at a time, so
-that the work takes little memory beside the weight.
+is wasted. Of a few such scales, the one with the least error is taken. With 8 bits, or for a target that
+needs positive scales, the largest magnitude simply becomes the highest step.
+
+The rows are done a part at a time, so that the work takes little memory beside the weight.
 """
 
 import numpy as np
@@ -13,8 +15,8 @@ from flow2onnx.precision.product_inputs import ProductInput
 
 _BLOCK_SIZE, _SMALLEST_BLOCK_SIZE = 32, 16
 _ELEMENTS_AT_ONCE = 2**17  # few enough to stay in the processor's cache
-_ELEMENTS_WITH_FEEDBACK = 2**22  # that loop takes as many steps for few rows as for many
-_REACHES = (8.0, 8.75, 7.4)  # in steps: where a block's largest weight may come to lie
+_ELEMENTS_WITH_FEEDBACK = 2**22  # error feedback loops over columns, so larger parts take less time
+_REACHES = (8.0, 8.75, 7.4)  # a block's largest magnitude is divided by each of these, to try it as the scale
 
 
 def in_blocks(
@@ -22,7 +24,8 @@ def in_blocks(
 ) -> Blocks:
     """Quantize a matrix. `seen` is the tensor that it multiplies, if that was watched.
 
-    The error then counts by how large each input is, and with `seen.moments` the errors are made to cancel.
+    The scales are then chosen with each weight's error weighted by the mean square of its input channel. With
+    `seen.moments`, the weights are rounded with error feedback (`weight_rounding.py`).
     """
     count, length = rows.shape
     size = _BLOCK_SIZE if length >= _BLOCK_SIZE else _SMALLEST_BLOCK_SIZE
@@ -82,7 +85,10 @@ def _best_scales(blocks: Array, importance: Array, limits: tuple[int, int], is_s
 
 
 def _in_few_bits(scales: Array) -> Array:
-    """Return the scales in float16 if that holds the typical one well. None is 0, so each can divide."""
+    """Return the scales in float16 if all fit and their median is a normal number, and else in float32.
+
+    No scale in the result is 0, so the weights can be divided by them.
+    """
     magnitudes, half = np.abs(scales), np.finfo(FLOAT16)
     fits = magnitudes.max() <= half.max and np.median(magnitudes) >= half.smallest_normal
     dtype = FLOAT16 if fits else FLOAT32

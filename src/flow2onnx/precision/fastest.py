@@ -63,6 +63,6 @@ def _lowered(judge: Judge, prepared: Prepared, watched: Sequence[Value], shared:
 
 
 def _decibels(lowered: Lowered) -> float | None:
-    """Return the figure of the worst output that has one."""
+    """Return the lowest signal-to-noise ratio among the outputs, or None if no output has one."""
     outputs = lowered.evidence.outputs if lowered.evidence else ()
     return min((each.decibels for each in outputs if each.decibels is not None), default=None)

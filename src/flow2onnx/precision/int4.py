@@ -19,7 +19,7 @@ from flow2onnx.precision.weight_uses import SchemeByWeight, Weight, matrix_of, p
 from flow2onnx.runtimes import Arrays
 from flow2onnx.targets import Target
 
-_ERROR_IN_8_BITS = 1 / 256  # of the error's power in 4 bits
+_ERROR_IN_8_BITS = 1 / 256  # the power of a layer's error in 8 bits, as a share of that in 4 bits
 
 
 def block_forms_of(target: Target) -> BlockForms:
@@ -45,7 +45,7 @@ class Int4Weights(SchemeByWeight):
 
     `feeds` are samples. With `fits_rounding`, they are the user's, and the weights are rounded so that their
     errors cancel on them. The constants in `shared` belong to other signatures too, so they are rounded from
-    their own values alone, and come out the same in each.
+    their own values alone, and come out the same in each signature that gives them the same number of bits.
     """
 
     def __init__(
@@ -67,11 +67,12 @@ class Int4Weights(SchemeByWeight):
         ]
         self._tied = {weight for node, weight in uses if not matrix_of(node)}
         readers = Counter(weight for _, weight in uses)
-        alone = {
+        # Only a weight that one product alone reads is rounded to suit that product's input.
+        sole_reader = {
             w: node for node, w in uses if matrix_of(node) and readers[w] == 1 and w.constant not in shared
         }
-        seen = watch_inputs(b, list(alone.values()), feeds, for_rounding=fits_rounding)
-        self._seen = {weight: seen.get(node[0]) for weight, node in alone.items()}
+        seen = watch_inputs(b, list(sole_reader.values()), feeds, for_rounding=fits_rounding)
+        self._seen = {weight: seen.get(node[0]) for weight, node in sole_reader.items()}
 
     def remedies(self, ranking: Sequence[Ranked[Node]]) -> list[Remedy]:
         """Give each layer 8 bits and then float32, in the order of the error that each added byte removes."""
@@ -79,6 +80,7 @@ class Int4Weights(SchemeByWeight):
         for layer, error in ranking:
             weights = {weight for node in self.nodes_of([layer]) for weight in self.weights[node].values()}
             size = sum(element_count(weight.constant) for weight in weights)
+            # Going from 4 bits to 8 adds half a byte for each element, and going on to float32 adds three.
             left = error * _ERROR_IN_8_BITS
             by_worth.append(((error - left) / (size / 2), Remedy(layer, error - left, widens=True)))
             by_worth.append((left / (3 * size), Remedy(layer, left)))

@@ -4,7 +4,8 @@
                Cast(MatMulInteger(q, int8 W, zero)) * (scale * scales of W)
 
 onnxruntime fuses these nodes into one kernel. No range is calibrated, so no input can be clipped. Samples
-serve only to find outlier channels (`smoothing.py`), for which generated ones will do.
+serve to find outlier channels (`smoothing.py`), for which generated ones will do. If the user gives enough
+samples, the rounding of the weights is fitted to them too.
 """
 
 from collections import defaultdict
@@ -25,7 +26,7 @@ from flow2onnx.precision.weights import NONE_SHARED, Int8Weights, SharedForm, sc
 from flow2onnx.runtimes import Arrays
 from flow2onnx.targets import Target
 
-_LONGEST_ROW = 2**16  # a sum of so many products of two bytes still fits int32
+_LONGEST_ROW = 2**16  # a sum of this many products of a uint8 and an int8 still fits int32
 
 
 class _Matrix(NamedTuple):
@@ -34,7 +35,7 @@ class _Matrix(NamedTuple):
     steps: Array
     scale: Array
     smoothing: Smoothing | None  # whose factors have been divided out of each row
-    offset: Array | None  # to add to the product, since the center is taken from its input
+    offset: Array | None  # `center @ W`, to add to the product, since smoothing subtracts the center from x
 
 
 class Int8Dynamic(SchemeByWeight):
@@ -80,11 +81,13 @@ class Int8Dynamic(SchemeByWeight):
         weights = [self._products[node] for node in x.consumers if node in self._products]
         if not all(map(self._may_be_fitted, weights)):
             return None
-        is_free = len(weights) == len(x.consumers)
-        return choose_smoothing(x, seen, [weight.rows() for weight in weights], is_free=is_free)
+        has_no_other_reader = len(weights) == len(x.consumers)
+        return choose_smoothing(
+            x, seen, [weight.rows() for weight in weights], has_no_other_reader=has_no_other_reader
+        )
 
     def _may_be_fitted(self, weight: Weight) -> bool:
-        """Tell whether a weight multiplies only one tensor, and so can adapt to it."""
+        """Tell whether a weight can be fitted to its input: it has only one, and is in no other signature."""
         return len(self._inputs_of[weight]) == 1 and weight.constant not in self._shared
 
     def rewrite(self, b: Builder, node: Node, layer: Node) -> Sequence[Value]:
@@ -116,7 +119,7 @@ class Int8Dynamic(SchemeByWeight):
         return len(weight.constant.consumers) > 1 or weight.constant in self._shared
 
     def _rows_of_a_tied_weight(self, b: Builder, indices: Value, weight: Weight) -> Value:
-        """Look up rows in the same 8 bits that the product reads, and put its factors back into them."""
+        """Look up rows in the int8 constant that the product reads, and undo the product's smoothing."""
         matrix = self._matrix(weight)
         rows = b.cast(b.gather(b.const(matrix.steps, name=weight.constant.name), indices), FLOAT32)
         rows = rows * b.gather(matrix.scale[:, None], indices)
@@ -138,7 +141,10 @@ class Int8Dynamic(SchemeByWeight):
 
 
 def _quantized(weight: Weight, smoothing: Smoothing | None, seen: ProductInput | None) -> _Matrix:
-    """Round a weight to int8, such that no pair of neighbours saturates on a CPU without VNNI."""
+    """Divide a weight by the smoothing factors, and round it to int8.
+
+    The scales are such that no pair of neighbours saturates on a CPU without VNNI (`int8_parameters.py`).
+    """
     rows = weight.rows().astype(FLOAT32, copy=False)
     factors = smoothing.factors if smoothing else np.ones(rows.shape[1], FLOAT32)
     steps, pairs = rows / factors, weight_pairs(rows.shape[1])

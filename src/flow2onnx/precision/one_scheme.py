@@ -110,7 +110,7 @@ def lower_to_scheme(
 
 
 def _ways_out(choice: Choice) -> list[str]:
-    """Return the notes on a budget that the search has missed."""
+    """Return the advice that the verdict shows if the search has missed the budget."""
     lowered = f"that is with {len(choice.lowered)} of the layers lowered"
     if choice.decibels_with_none_kept > -DECIBEL_LIMIT:
         lowered += f"; with all, it is {choice.decibels_with_none_kept:.1f} dB"

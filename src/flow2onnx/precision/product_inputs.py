@@ -14,7 +14,7 @@ from flow2onnx.runtimes import Arrays
 
 
 class ProductInput:
-    """What was seen of each channel of one tensor, which is its last axis.
+    """The minimum, maximum, mean and mean square of each channel (last axis) of a product's input.
 
     With `for_rounding`, `moments` also has what error feedback needs (`weight_rounding.py`).
     """

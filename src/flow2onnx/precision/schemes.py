@@ -20,13 +20,13 @@ from flow2onnx.precision.weights import Int8Weights
 from flow2onnx.runtimes import Arrays
 from flow2onnx.targets import Target
 
-# A scheme that is fitted to the user's samples must be judged on others. int8 cannot do without. The rest are
-# fitted only if there are at least so many batches, and those that are not listed never are.
+# The number of batches of the user's samples from which a scheme is fitted to some and judged on the others.
+# int8 always does that. A scheme that is not listed never does.
 _FEWEST_TO_FIT = {"int8": 0, "int8-dynamic": 16, "int4-weights": 16, AUTO: 16}
 
 
 def fewest_to_hold_out(precision: Precision) -> float:
-    """Return from how many batches of samples on some of them are kept from calibration, to judge."""
+    """Return the fewest batches for which some are held out from calibration, or infinity for never."""
     return _FEWEST_TO_FIT.get(precision.name, math.inf)
 
 

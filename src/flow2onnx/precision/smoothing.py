@@ -1,4 +1,4 @@
-"""Taming the outlier channels of a product's input, by factors that the weights take in.
+"""Scaling down the outlier channels of a product's input, and scaling up their weights to match.
 
 A transformer has a few channels that are a hundred times as large as the others. They set the scale of the
 whole tensor, and leave the others only a step or two. Shrinking such a channel, and growing its weights by as
@@ -23,9 +23,9 @@ from flow2onnx.precision.weights import LARGEST_STEP
 from flow2onnx.rewrite import Rules
 
 _STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
-_MOST_ROWS = 256  # of each matrix are enough to compare the strengths
-_FEWEST_SEEN = 16  # rows of the input. Fewer do not show which channels are large.
-_LEAST_GAIN = 2  # by which the error's power has to fall, if the factors cost a Mul at run time
+_MOST_ROWS = 256  # at most this many rows of each matrix are used to compare the strengths
+_FEWEST_SEEN = 16  # fewer rows of the input than this do not show which channels are large
+_LEAST_GAIN = 2  # smoothing that costs a Mul at run time must divide the error's power by more than this
 _NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
 
 
@@ -41,16 +41,17 @@ class Smoothing(NamedTuple):
 
 
 def choose_smoothing(
-    x: Value, seen: ProductInput, matrices: Sequence[Array], *, is_free: bool
+    x: Value, seen: ProductInput, matrices: Sequence[Array], *, has_no_other_reader: bool
 ) -> Smoothing | None:
     """Return the smoothing with the least error for the products of `x` with these matrices, if one pays.
 
-    Each matrix has a row for each output channel. `is_free` says that nothing else reads `x`, so that a
-    normalization in front of it can take in the factors, and a LayerNormalization the center too.
+    Each matrix has a row for each output channel. If only these products read `x`, and it comes from a
+    normalization or a Mul with a constant scale for each channel, the factors are folded into that scale and
+    cost nothing at run time. Only then is the input centered, and only after a LayerNormalization.
     """
     if seen.count < _FEWEST_SEEN:
         return None
-    is_free = is_free and _can_absorb(x)
+    is_free = has_no_other_reader and _can_absorb(x)
     center = seen.mean if is_free and x.made_by("LayerNormalization") else np.zeros_like(seen.mean)
     low, high = np.minimum(seen.low - center, 0), np.maximum(seen.high - center, 0)
     power = np.maximum(seen.mean_square - center**2, 0)
@@ -64,7 +65,8 @@ def choose_smoothing(
         from_input = input_step**2 * (squares / factors**2).sum()
         return float(from_input + np.square(weight_steps).sum() * (power * factors**2).sum())
 
-    # No channel is stretched beyond the typical one. A channel that is small on the samples may not stay so.
+    # A channel below the median size counts as of that size. Scaling it up would be a risk, since it may be
+    # small only on the samples.
     sizes, weights = _at_least_typical(np.maximum(-low, high)), _at_least_typical(np.sqrt(squares))
     plain = np.ones_like(sizes)
     best = min([plain, *(weights ** (1 - strength) / sizes**strength for strength in _STRENGTHS)], key=error)

@@ -1,4 +1,4 @@
-"""The stage between the optimizer and the target: from a float32 model to the smallest within the budget."""
+"""The stage between the optimizer and the target, which lowers a model's precision within the budget."""
 
 import math
 from collections.abc import Sequence
@@ -69,7 +69,8 @@ def _lower(model: Lowering, shared: SharedWeights, progress: Progress) -> Lowere
         best = fastest(judge, prepared, watched, shared)
     if best.evidence is None:
         return best
-    # The winner's own flags must write the same file. One that holds no samples out is searched on them all.
+    # Passing the winner as `--precision` must write the same file. If that would hold no samples out, while
+    # `auto` has, the winner is searched again on all the samples.
     chosen = replace(precision, name=best.evidence.precision, is_plotted=False)
     if prepared.samples.holds_out and math.isinf(fewest_to_hold_out(chosen)):
         return _lower(model._replace(precision=chosen), shared, progress)._replace(survey=best.survey)

@@ -4,9 +4,9 @@ Ids that are drawn evenly are nearly all rare words. Real text is mostly frequen
 markers such as BERT's [SEP], at which some activations are a hundred times their usual size. Without those,
 outlier channels are missed, and the error looks far smaller than it is on text.
 
-No tokenizer is at hand, so both kinds are found from the model. Training leaves frequent words with short
-embeddings. Markers stand at either end of the vocabulary, and are those ids there that make the activations
-largest.
+No tokenizer is at hand, so both kinds are found from the model. Frequent words are taken to be those whose
+embeddings have the smallest norms, as is usual after training. Markers are looked for among the first and the
+last ids of the vocabulary, and are those that make the activations largest.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ _SHORTEST_TEXT = 4
 _FREQUENT_WORDS, _SHARE_OF_FREQUENT_WORDS = 256, 0.6
 _FIRST_IDS, _LAST_IDS = 256, 64  # among which markers are looked for
 _MARKERS, _SHARE_OF_INNER_MARKERS = 4, 0.05
-_MOST_RUNS = 48  # to find them
+_MOST_RUNS = 48  # the model is run at most this often to find the markers
 _KEEPING_IDS = {"Cast", "Clip", "Identity", "Max", "Min", *op_kinds.RESHAPES}
 
 
@@ -54,8 +54,8 @@ def find_vocabulary(b: Builder) -> Vocabulary | None:
 def texts_like(b: Builder, vocabulary: Vocabulary, feeds: Sequence[Arrays]) -> Iterator[Array]:
     """Yield ids like those of a text for each feed. An id of 0 stays, since it may stand for padding."""
     table, random = vocabulary.table.array(), np.random.default_rng(0)
-    lengths = np.einsum("ij,ij->i", table, table, dtype=FLOAT32)
-    frequent = np.argsort(lengths, kind="stable")[:_FREQUENT_WORDS]
+    squared_norms = np.einsum("ij,ij->i", table, table, dtype=FLOAT32)
+    frequent = np.argsort(squared_norms, kind="stable")[:_FREQUENT_WORDS]
     largest = max(feeds, key=lambda feed: feed[vocabulary.input].size)
     markers = _markers(b, vocabulary, largest, frequent)
     for ids in (feed[vocabulary.input] for feed in feeds):
@@ -83,7 +83,7 @@ def _markers(b: Builder, vocabulary: Vocabulary, feed: Arrays, frequent: Array) 
     places = ids[:, 1::2].shape
     candidates = np.r_[:_FIRST_IDS, count - _LAST_IDS : count]
     runs = min(-(-len(candidates) // ids[:, 1::2].size), _MOST_RUNS)
-    loudness = np.zeros(count)
+    relative_peaks = np.zeros(count)
     for tried in np.resize(candidates, (runs, *places)):
         text = random.choice(frequent, ids.shape).astype(ids.dtype)
         text[:, 1::2] = tried
@@ -91,5 +91,5 @@ def _markers(b: Builder, vocabulary: Vocabulary, feed: Arrays, frequent: Array) 
         for array in (arrays[watch_name(index)] for index in range(len(watched))):
             peaks = np.abs(array).max(axis=2, initial=0)
             if peaks.shape == ids.shape and (typical := np.median(peaks)) > 0:
-                np.fmax.at(loudness, tried, peaks[:, 1::2] / typical)
-    return np.argsort(-loudness, kind="stable")[:_MARKERS]
+                np.fmax.at(relative_peaks, tried, peaks[:, 1::2] / typical)
+    return np.argsort(-relative_peaks, kind="stable")[:_MARKERS]

@@ -56,7 +56,10 @@ def matrix_of(node: Node) -> Weight | None:
 
 
 def _swaps_a_matrix(move: Node) -> bool | None:
-    """Tell whether a move swaps the two axes of a matrix, or return None if it changes more."""
+    """Tell whether a Transpose or a reshape swaps the two axes of a matrix.
+
+    Return None if it does anything besides that, or besides adding or removing leading axes of size 1.
+    """
     before, after = move[0].known_shape or (), move.output.known_shape or ()
     if min(len(before), len(after)) < 2 or any(dim != 1 for dim in (*before[:-2], *after[:-2])):
         return None
@@ -66,7 +69,10 @@ def _swaps_a_matrix(move: Node) -> bool | None:
 
 
 def _only_serves_products(node: Node) -> bool:
-    """Tell whether a node moves a weight only for products, which `matrix_of` lets read it directly."""
+    """Tell whether a node is a Transpose or a reshape of a weight whose result goes only to products.
+
+    Such a node is no reader of the weight, since `matrix_of` looks through it and the products replace it.
+    """
     readers = node.output.consumers if node.op in _MOVES else []
     return bool(readers) and all(matrix_of(reader) or _only_serves_products(reader) for reader in readers)
 

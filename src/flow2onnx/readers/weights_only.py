@@ -46,9 +46,10 @@ def refuse_folder_of_weights(folder: Path) -> None:
 
 
 def _orbax_checkpoint(folder: Path) -> Path | None:
-    """Return the folder that Orbax restores a tree of arrays from, or None if there is none.
+    """Return the longest path, at most two levels below `folder`, that holds a file of Orbax, or None.
 
-    That is `folder` itself or, if a `CheckpointManager` wrote it, `STEP/ITEM` of the last step.
+    It is meant to be the folder to restore from: `folder` itself or, if a `CheckpointManager` wrote it,
+    `STEP/ITEM` of the last step.
     """
     found = [
         file.parent

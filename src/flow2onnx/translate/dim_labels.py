@@ -1,7 +1,7 @@
 """Giving one name in the file to the dims of several inputs that the model forces to be equal.
 
-    token_ids[token_ids_batch, token_ids_sequence]             token_ids[batch, sequence]
-    padding_mask[padding_mask_batch, padding_mask_sequence]    padding_mask[batch, sequence]
+    token_ids[token_ids_batch, token_ids_sequence]           ->  token_ids[batch, sequence]
+    padding_mask[padding_mask_batch, padding_mask_sequence]  ->  padding_mask[batch, sequence]
 
 These are only *labels*, which the writer puts in the place of the symbols. The graph keeps the symbols apart,
 so no rewrite depends on them.
@@ -33,7 +33,7 @@ class _InputDim(NamedTuple):
 
 
 def find_dim_labels(model: Model, inputs: Sequence[SourceInput]) -> dict[str, Dim]:
-    """Return what the file shows in the place of each made-up symbol, or nothing if no dims are equal."""
+    """Return the label for each symbol that `dim_names.py` made up, or nothing if no dims are equal."""
     shapes = {value.name: value.known_shape or () for value in model.graph.inputs}
     made_up: dict[str, _InputDim] = {}
     axis_of: dict[str, int] = {}
@@ -63,7 +63,7 @@ def find_dim_labels(model: Model, inputs: Sequence[SourceInput]) -> dict[str, Di
     if not equations.solved:
         return {}
 
-    # What a sum adds to the length of a text is the length of its cache.
+    # In a sum such as `past + new`, a symbol that is not the length of a text is the length of a cache.
     for name in {name for pair in of_lengths for dim in pair for name in _addends(dim)} - lengths:
         if name in made_up:
             made_up[name] = made_up[name]._replace(role=_PAST)
@@ -84,7 +84,8 @@ def _embeds_one_of(model: Model, shapes: Sequence[Sequence[Dim]]) -> bool:
 def _broadcasts_of_features(model: Model) -> list[DimPair]:
     """Return the dims that are broadcast or reshaped to each other, in tensors of three or more dims.
 
-    There, integers have become embeddings or the mask of attention. In two dims they may be any matrices.
+    At that rank, ids have become embeddings, and a padding mask has become an attention mask. Tensors of two
+    dims are left out, since integer matrices that are broadcast as they are need not be a text.
     """
     nodes = [
         node for node in model.graph.nodes if node.outputs and len(node.outputs[0].known_shape or ()) > 2
@@ -95,7 +96,10 @@ def _broadcasts_of_features(model: Model) -> list[DimPair]:
 
 
 def _reshaped(node: Node) -> Iterable[DimPair]:
-    """Pair the dims of a Reshape that seems only to add axes of size 1, as one of a mask does."""
+    """Pair a matrix's two dims with those of its Reshape, if all the other dims of the result are 1.
+
+    Such a Reshape is taken to only insert axes, as when a mask [batch, length] becomes [batch, 1, 1, length].
+    """
     if node.op != "Reshape" or node[0].known_shape is None:
         return ()
     before, after = ([dim for dim in value.shape if dim != 1] for value in (node[0], node.output))
@@ -132,7 +136,7 @@ def _labels(
 
     If several groups have one role, each gets a prefix: `encoder_sequence` and `decoder_sequence`.
     """
-    groups: dict[str, list[_InputDim]] = defaultdict(list)  # by the one symbol of theirs that is not solved
+    groups: dict[str, list[_InputDim]] = defaultdict(list)  # by the unsolved symbol that they all equal
     for name, dim in made_up.items():
         free_symbol = str(solved.get(name, name))
         if free_symbol in made_up:
@@ -150,7 +154,7 @@ def _labels(
 
 
 def _rank_of_role(role: str) -> int:
-    """Order the roles by how much they tell. One such as "width" was only guessed from the rank."""
+    """Return the sort key that picks a group's role. One such as "width" comes last, as it is a guess."""
     telling = (_PAST, SEQUENCE, BATCH)
     return telling.index(role) if role in telling else len(telling)
 

@@ -1,9 +1,9 @@
 """Making up readable names for the dynamic dims of a model's inputs.
 
 TensorFlow has no names for dims, so they are guessed from the rank: [None, None, None, 3] becomes
-[batch, height, width, 3]. Two dims of one name are equal, and the source makes no such promise. So if several
-inputs have dynamic dims, each puts its own name in front: `image_batch`, `mask_batch`. Once the graph is
-built, `dim_labels.py` finds those that are equal after all.
+[batch, height, width, 3]. In ONNX, two dims with the same name are equal, which the source does not promise.
+So if several inputs have dynamic dims, each puts its own name in front: `image_batch`, `mask_batch`. Once the
+graph is built, `dim_labels.py` finds those that are equal after all.
 """
 
 import re
@@ -38,7 +38,10 @@ def shapes_with_names(inputs: Sequence[SourceInput]) -> list[list[int | str] | N
 
 
 def is_per_token(given: SourceInput) -> bool:
-    """Tell whether an input looks like ids or a padding mask: a matrix of integers or booleans."""
+    """Tell whether an input looks like ids or a padding mask: a matrix of integers or booleans.
+
+    The shape [None, 1] does not count, since it holds one value for each sample.
+    """
     return given.dtype.kind in "iub" and len(given.shape or ()) == 2 and given.shape != (None, 1)
 
 

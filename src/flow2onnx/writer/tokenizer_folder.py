@@ -14,7 +14,10 @@ from flow2onnx.writer.atomic_files import Staging, check_place, writing
 
 
 class TokenizerFolder:
-    """The staged files of a tokenizer. Making one refuses a place that cannot take them, before any work."""
+    """A tokenizer's files, which wait under temporary names until `publish` moves them into their folder.
+
+    The constructor refuses a folder that cannot take them, so that the run fails before the conversion.
+    """
 
     def __init__(self, stage: Staging, contents: Mapping[str, bytes]) -> None:
         self.path = stage.target.with_suffix(".tokenizer")
@@ -29,7 +32,7 @@ class TokenizerFolder:
         }
 
     def publish(self) -> None:
-        """Put the files in place, and remove those of an earlier tokenizer, which a library might prefer."""
+        """Put the files in place. Remove an earlier tokenizer's, which a library might load instead."""
         with writing(self.path):
             for place, staged in self._staged.items():
                 place.parent.mkdir(parents=True, exist_ok=True)

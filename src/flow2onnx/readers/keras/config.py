@@ -47,7 +47,8 @@ _OUTSIDE_WORLD = re.compile(
 _MATH_MODULES = re.compile(
     r"builtins|(tf_)?keras\.(src\.)?(activations|ops|backend|initializers|regularizers)|tensorflow\.python\.ops\.(gen_)?(nn|math|array)"
 )
-# We load a model without compiling it, so Keras does not build what is under these keys.
+# What is under these keys is not checked, at any depth. We load with `compile=False`, so Keras does not build
+# it for the outermost model.
 _TRAINING_ONLY = ("compile_config", "training_config")
 # The settings that KerasHub's tokenizers take either as their content, or as the name of a file to read.
 _TEXT_OR_FILE = ("merges", "proto", "special_tokens", "language_tokens")

@@ -1,8 +1,8 @@
-"""KerasHub's classes, for a config that names them.
+"""Letting a Keras config name KerasHub's classes, but not its helper functions.
 
 KerasHub registers its models and layers with Keras as it is imported, so such a file needs no plug-in. But it
-registers its helper functions too, and some of those write files or upload folders. A file must not reach
-them.
+registers its helper functions too, and some of those write files or upload folders. A config must not be
+able to call them.
 """
 
 import sys
@@ -47,7 +47,7 @@ def unregistered_classes(items: Iterable[Mapping[str, Any]]) -> dict[str, object
 def without_hub_helpers(keras: ModuleType) -> Iterator[None]:
     """Take KerasHub's helper functions out of the registry of Keras, for as long as the block runs."""
     registry = keras.utils.get_custom_objects()
-    with quiet():  # which also keeps other conversions from loading a model meanwhile
+    with quiet():  # its lock keeps other threads from loading a model while the registry is changed
         helpers = {name: item for name, item in registry.items() if _is_helper(item)}
         for name in helpers:
             del registry[name]

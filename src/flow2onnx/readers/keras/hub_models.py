@@ -39,10 +39,10 @@ def read_hub_model(
     image_converter: bool = False,
     converter: Any = None,
 ) -> SourceModel:
-    """Trace a model as its `predict` runs it behind the preprocessor. The keys of dicts name the tensors.
+    """Trace what a model's `predict` does after the preprocessor. The keys of dicts name the tensors.
 
-    With `image_converter`, the model's converter runs first. A preset is loaded without its preprocessor, so
-    its `converter` is given apart.
+    With `image_converter`, the graph starts with the image converter. That is `converter` if it is given, as
+    for a preset, which is loaded without its preprocessor. Otherwise it is the preprocessor's.
     """
     preprocessor = getattr(model, "preprocessor", None)
     converter = converter or getattr(preprocessor, "image_converter", None)
@@ -69,7 +69,8 @@ def _specs(model: Any, *, takes_any_image: bool) -> Any:
     """Return the specs of a model's inputs, nested as it takes them. In a dict, the keys name them."""
     tf = import_framework("tensorflow")
     specs = keras_interface.own_specs(model, tf.TensorSpec)
-    nested = model.inputs[0] if len(specs) == 1 and hasattr(model, "add") else model.input
+    is_sequential = hasattr(model, "add")
+    nested = model.inputs[0] if len(specs) == 1 and is_sequential else model.input
     if isinstance(nested, Mapping):
         keys = [key for key, _ in keras_interface.keyed_leaves(nested)]
         specs = [tf.TensorSpec(spec.shape, spec.dtype, key) for spec, key in zip(specs, keys)]

@@ -8,7 +8,7 @@ from flow2onnx.files import TOKENIZER_FILES, TOKENIZER_SETTINGS, files_matching,
 def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
     """Return the content of each file by its path in the folder, or nothing if it holds no tokenizer.
 
-    With the files that say which tokenizer it is, the library that wrote the folder can load it again.
+    The tokenizer's settings are included, so that the library that wrote the folder can load the copy.
     """
     files = files_matching(folder, TOKENIZER_FILES)
     if files:

@@ -1,4 +1,4 @@
-"""What the files of a preset say, as far as that is known without KerasHub."""
+"""Reading a preset's configs and checking its files of weights, without importing KerasHub."""
 
 import json
 import os
@@ -78,7 +78,8 @@ class Preset:
     def stored_types(self) -> list[DType]:
         """Return the 16-bit float types that the config names. KerasHub loads such weights as float32.
 
-        A name only says which type is worth trying, since a weight is stored in it only if no number changes.
+        These types are only tried: a weight is stored in one only if no number changes. So it does no harm
+        if the config names a type for another reason.
         """
         text = json.dumps(self.config)  # each library has its own keys for it, also in nested configs
         return [dtype for dtype in _SIXTEEN_BITS if f'"{dtype.name}"' in text]
@@ -100,7 +101,7 @@ class Preset:
                 _check_safetensors(file)
 
     def embedder_steps(self) -> set[str]:
-        """Return the classes of the steps that sentence-transformers lists, or none for another model."""
+        """Return the class names in the `modules.json` of sentence-transformers, or none without the file."""
         if not os.path.lexists(self.folder / "modules.json"):
             return set()
         file = self.file("modules.json")

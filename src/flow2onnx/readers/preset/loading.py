@@ -28,7 +28,7 @@ class Loaded(NamedTuple):
     """A model whose weights all come from its files."""
 
     model: Any
-    why_backbone: str = ""  # if the preset was saved with a head that the model lacks
+    why_backbone: str = ""  # why the head is missing, or empty if the model has all that was saved
 
 
 def refuse_unknown_architecture(preset: Preset) -> None:
@@ -43,7 +43,10 @@ def refuse_unknown_architecture(preset: Preset) -> None:
 
 
 def load_model(preset: Preset) -> Loaded:
-    """Build the model, without its preprocessor. Refuse it if a weight of even its backbone stays random."""
+    """Build the task without its preprocessor, or only the backbone if the head cannot be loaded.
+
+    Refuse the preset if a weight of the backbone is not loaded, since that weight would stay random.
+    """
     with watching_assignments() as assigned:
         task = _load_task(preset)
         backbone = _load_backbone(preset) if task is None else task.backbone
@@ -75,16 +78,21 @@ def _load_task(preset: Preset) -> Any:
     name = _task_name(preset)
     if name is None:
         return None
-    # KerasHub knows the classes of an image classifier itself, and skips its head if it is told them.
+    # A text classifier needs `num_classes`, which is 2 by default in transformers. An image classifier must
+    # not get it: KerasHub reads it from the config, and skips the weights of the head if it is passed.
     classes = {"num_classes": len(preset.config.get("id2label") or "01")} if name == "TextClassifier" else {}
-    # It raises errors of several kinds for a task that it lacks. A fault in the files shows in the backbone.
+    # KerasHub raises errors of several kinds for a task that it lacks, so all are ignored. If the files are
+    # at fault, loading the backbone fails next and reports that.
     with suppress(Exception):
         return getattr(models, name).from_preset(location, preprocessor=None, compile=False, **classes)
     return None
 
 
 def _named_dtype(preset: Preset) -> dict[str, str]:
-    """Return as a keyword a dtype that is saved as a name, as Moonshine's is, which KerasHub fails on."""
+    """Return the `dtype` argument for `from_preset` if the config has the dtype as a string, or else nothing.
+
+    KerasHub expects a dict there, and fails on a string such as Moonshine's unless the argument is passed.
+    """
     dtype = preset.config["config"].get("dtype")
     return {"dtype": dtype} if isinstance(dtype, str) else {}
 

@@ -26,7 +26,8 @@ def json_in_utf8(preset: Preset) -> Iterator[None]:
 
         def get_file_or_copy(location: str, name: str) -> str:
             path: str = get_file(location, name)  # which raises the error that KerasHub expects for no file
-            if not name.endswith(".json") or name.endswith(".weights.json"):  # Keras finds shards beside that
+            # Keras's index of shards is not copied, since Keras looks for the shards in the same folder.
+            if not name.endswith(".json") or name.endswith(".weights.json"):
                 return path
             copy = Path(scratch, Path(name).name)
             copy.write_text(text_of(preset.file(name).read_bytes()), encoding="utf-8")

@@ -45,7 +45,8 @@ def read_preset(
         with keras.saving.custom_object_scope(custom_objects), json_in_utf8(preset):
             return load_model(preset), load_image_converter(preset)
 
-    # KerasHub hands no part of a foreign config to Keras, so only its own can name classes or hold code.
+    # Only the configs of KerasHub's own presets are checked for code and for custom classes. KerasHub never
+    # lets Keras deserialize a foreign config.
     configs = [preset.config, preset.task_config, preset.optional_config("image_converter.json")]
     with code.names_for_lambdas(keras):
         loaded, converter = build_model(

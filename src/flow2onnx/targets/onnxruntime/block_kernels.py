@@ -19,7 +19,7 @@ class BlockKernels(BlockForms):
     """Builds MatMulNBits and GatherBlockQuantized."""
 
     def check(self, b: Builder) -> None:
-        """These ops serve every opset."""
+        """Refuse nothing, since onnxruntime's own ops do not depend on the model's opset."""
 
     def product(self, b: Builder, x: Value, blocks: Blocks, *, is_tied: bool) -> Value:
         rows, count, size = blocks.steps.shape
@@ -42,7 +42,7 @@ class BlockKernels(BlockForms):
 
 
 def _packed(b: Builder, blocks: Blocks) -> Value:
-    """Return the steps as both ops read them: unsigned, and of two in a byte the first in its low bits."""
+    """Return the steps as both ops read them: as uint8, or for 4 bits two to a byte, low nibble first."""
     stored = blocks.unsigned()
     if blocks.bits == 4:
         stored = stored[..., ::2] | stored[..., 1::2] << 4
