@@ -90,7 +90,7 @@ class FusedAttention(NamedTuple):
 
     @staticmethod
     def of(node: Node) -> "FusedAttention":
-        """Read a node that `node` has added."""
+        """Read the inputs and attributes of a node back. This is the inverse of the method `node`."""
         attrs = node.attrs
         q, k, v, *tensors = node.operands
         masks: list[Mask] = [

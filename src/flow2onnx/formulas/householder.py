@@ -4,7 +4,8 @@ Reflection k makes column k zero below the diagonal, and is the matrix I - tau *
 is 0 above row k and 1 in it. After all reflections the matrix is R, and their product is Q.
 
 As in LAPACK, the result is *packed*: one matrix has R on and above its diagonal, and below it the rest of
-each v. The scales tau come as a vector. The signs are those of LAPACK and of TensorFlow.
+each v. The scales tau come as a vector. The signs are those of LAPACK. TensorFlow's are the same, except that
+it treats -0 as 0.
 """
 
 from functools import partial

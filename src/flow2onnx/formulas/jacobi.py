@@ -43,6 +43,7 @@ def orthogonalized(b: Builder, x: Value) -> tuple[Value, Value]:
         step 0: (1, 3)    step 1: (0, 1), (2, 3)    step 2: (0, 2)    step 3: (0, 3), (1, 2)
     """
     count, columns = b.dim(x, -1), column_numbers(b, x)
+    # A dot product below this is rounding noise. Without it, columns near 0 would be rotated in every sweep.
     negligible = b.reduce("Sum", x * x, [-2, -1], keepdims=True) * _PRECISION**2
 
     def rotate(step: Value, x: Value, v: Value, has_rotated: Value) -> list[Value]:
@@ -132,6 +133,8 @@ def eigh(b: Builder, x: Value, *, uses_vectors: bool) -> tuple[Value, Value]:
 
     Adding a multiple of the identity shifts all eigenvalues and keeps the vectors. Once none is negative, the
     eigenvalues are the singular values. Twice the Frobenius norm is shift enough.
+
+    The vectors are always returned. `uses_vectors` only decides whether the user is told about their signs.
     """
     if uses_vectors:
         _note_free_signs(b, "eigenvectors")

@@ -12,11 +12,13 @@ def tridiagonal_solve(
     """Solve for the right sides [..., n, count]. Return the solution, and whether each matrix is singular.
 
     Each diagonal is [..., n], and its entry i belongs to row i. So the first entry of `below` and the last of
-    `above` are unused. The solution for a singular matrix is NaN.
+    `above` are unused. A matrix counts as singular if a pivot is exactly 0, and its solution is then NaN.
+    Without `pivoting`, that can also happen to a regular matrix, such as [[0, 1], [1, 0]].
 
     An *equation* is a vector of three neighbouring coefficients, followed by the right sides. A first Loop
-    goes down. Of the equation that it carries and the next one, it keeps the one with the larger first
-    coefficient, and carries on the other without that unknown. A second Loop goes up, and solves each kept
+    goes down the rows. Each step keeps the equation that it carries, uses it to eliminate the first unknown
+    from the next equation, and carries that one on. With `pivoting`, the two are swapped beforehand if the
+    next one has the first coefficient of larger magnitude. A second Loop goes up, and solves each kept
     equation for its first unknown.
     """
     size = b.dim(middle, -1)
@@ -27,6 +29,7 @@ def tridiagonal_solve(
     equations = b.pad(equations, [0] * equations.rank, [1, *[0] * (equations.rank - 1)])
 
     def part(equation: Value, start: int, end: int | None = None) -> Value:
+        """Return the entries from `start` up to `end`, or just the one at `start`."""
         return b.slice(equation, [start], [end or start + 1], [-1])
 
     def moved_on(equation: Value) -> Value:
@@ -48,6 +51,7 @@ def tridiagonal_solve(
     triangle = b.reshape(triangle, [size, *b.dims(first)])
 
     def substitute(index: Value, second: Value, third: Value) -> list[Value | None]:
+        """Solve one equation for its first unknown, given the values of its second and its third."""
         equation = b.gather(triangle, size - 1 - index)
         rest = part(equation, 3, END) - part(equation, 1) * second - part(equation, 2) * third
         solved = b.assume(rest / part(equation, 0), second.known_shape)

@@ -55,7 +55,7 @@ def refuse_obstacles(model: Model, gaps: Sequence[GapLeft]) -> None:
         alike[each.origin, each.node, same].append(each)
     obstacles = []
     for (origin, node, gap), *others in alike.values():
-        # A reason that is the same for two releases names neither.
+        # A later release is added only if its reason differs, since an equal reason names no release.
         later = [each.gap.release for each in others if each.gap.reason != gap.reason]
         versions = ", ".join(dict.fromkeys(release.version for release in later if release))
         reason = f"{gap.reason} (the same goes for {versions})" if versions else gap.reason

@@ -91,7 +91,8 @@ class Releases:
     editions: Sequence[Target] = ()
     # A fixed target for plain `--target NAME`. If it is None, that flag writes for all releases it can.
     without_version: Target | None = None
-    # By version, what a release adds only if it is the oldest that a file serves, as that covers the others.
+    # By version, the limits and passes that a release adds only if it is the oldest that a file serves.
+    # A file that meets those of the oldest release meets those of the later ones too.
     if_oldest: Mapping[str, Target] = field(default_factory=dict)
 
     def target(self, version: str, left_out: Collection[str], opset: int | None) -> Target:

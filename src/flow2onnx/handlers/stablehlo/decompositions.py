@@ -1,8 +1,8 @@
 """LAPACK's routines for QR, singular values and the eigenvalues of a symmetric matrix, as JAX calls them.
 
-They are computed in float64, by the formulas that TensorFlow's ops have too. `linalg.py` says how LAPACK
-names its routines and options. A routine's last result is often a status, which is 0 for success. It is
-always 0 here, since the formulas give NaN by themselves, which is all that JAX does with a failure.
+They are computed in float64, by the same formulas as TensorFlow's ops. `linalg.py` says how LAPACK names its
+routines and options. A routine's last result is often a status, which is 0 for success. It is always 0 here:
+JAX uses the status only to set the results to NaN, and the formulas give that NaN by themselves.
 """
 
 from flow2onnx.builder import Builder
@@ -33,7 +33,7 @@ def lapack_form_q(b: Builder, packed: Value, taus: Value) -> Value:
 
 @tf_op("custom_call.lapack_sgesdd_ffi", "custom_call.lapack_dgesdd_ffi")
 def lapack_svd(b: Builder, x: Value, *, mode: int) -> list[Value]:
-    """Translate gesdd. Return the singular values, U and V^T, between `x` and the status.
+    """Translate gesdd. Return `x`, the singular values, U, V^T and the status.
 
     The mode is "A" for all vectors, "S" for one per value, and "N" for none. LAPACK's first result is what
     it has left of `x`, and in the mode "N" it leaves U and V^T unset. Nothing reads those, so `x` stands in.
@@ -47,7 +47,10 @@ def lapack_svd(b: Builder, x: Value, *, mode: int) -> list[Value]:
 
 @tf_op("custom_call.lapack_ssyevd_ffi", "custom_call.lapack_dsyevd_ffi")
 def lapack_eigh(b: Builder, x: Value, *, mode: int, uplo: int) -> list[Value]:
-    """Translate syevd. Return the eigenvectors, the eigenvalues and the status. Mode "N" needs no vectors."""
+    """Translate syevd. Return the eigenvectors, the eigenvalues and the status.
+
+    The mode is "V" if the vectors are used, and else "N". `uplo` is "L" or "U", the triangle that is read.
+    """
     lower = b.cast(x if chr(uplo) == "L" else transposed(b, x), FLOAT64)
     values, vectors = jacobi.eigh(b, lower, uses_vectors=chr(mode) == "V")
     return [b.cast(vectors, x.dtype), b.cast(values, x.dtype), _success(b, x)]

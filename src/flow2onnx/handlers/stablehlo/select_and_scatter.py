@@ -30,12 +30,13 @@ def select_and_scatter(
 ) -> Value:
     """Select one element in each window of `x`, and combine the window's update into that place.
 
-    `branches` holds two bodies. The first tells whether the element that is selected so far stays so against
-    the next one, and the second combines. With >= and +, windows of two and a stride of 1, x = [1, 5, 2] and
-    the updates [10, 20] give [0, 30, 0].
+    `branches` holds two bodies. The first compares the element that is selected so far with the next one, and
+    is true if the selection stays. The second combines an update with the result, which starts as `initial`.
+    With >= and +, windows of two and a stride of 1, x = [1, 5, 2] and the updates [10, 20] give [0, 30, 0].
 
-    All windows go through their elements together, so that ties and NaNs fall as they do in XLA. The padding
-    is never selected. It has the place one past the last, which is cut off in the end.
+    Each window's elements are visited one by one in XLA's order, so that ties and NaNs select the same one.
+    All windows do that at once. An element's *place* is its index in the flattened `x`. The padding has the
+    place one past the last. Only a window without any element of `x` selects it, and its update is dropped.
     """
     stays, combine = branches
     sizes = constants(b, window_dimensions)

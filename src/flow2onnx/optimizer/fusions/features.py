@@ -19,7 +19,7 @@ from flow2onnx.rewrite.patterns import constant_parameters, ranks_known
 
 PICKING_OPS = ("Concat", "Expand", "Gather", "Slice", "Split", "Tile", *op_kinds.RESHAPES)
 _MOST_FEATURES = 4096
-_DEEPEST = 8
+_DEEPEST = 8  # how many ops a feature is followed back
 
 
 class Picked(NamedTuple):
@@ -40,8 +40,8 @@ def feature_shape(value: Value, leading: int) -> tuple[int, ...] | None:
 def moved_features(value: Value, leading: int, of_input: Callable[[Value], Array | None]) -> Array | None:
     """Apply the op that gives `value` to arrays that stand for the features of its inputs.
 
-    `of_input` gives those arrays, in the shape of the features. The result is None if it does not, or if the
-    op is none that only picks features.
+    `of_input` gives those arrays, in the shape of the features. The result is None if it gives None for an
+    input, or if the op does anything but pick features.
     """
     node, shape = value.made_by(*PICKING_OPS), feature_shape(value, leading)
     if node is None or shape is None or not ranks_known(node) or not _picks_only_features(node, leading):
@@ -63,7 +63,10 @@ def moved_features(value: Value, leading: int, of_input: Callable[[Value], Array
 
 
 def _picks_only_features(node: Node, leading: int) -> bool:
-    """Tell whether `node`, if it keeps the sizes of the leading axes, also keeps their order."""
+    """Tell whether `node` picks features by constant positions, and moves nothing along the leading axes.
+
+    The caller must still check that the leading axes keep their sizes.
+    """
     if node.op in op_kinds.RESHAPES:
         return True
     if node.op == "Expand":

@@ -112,7 +112,10 @@ def _as_one_op(b: Builder, node: Node, columns: Columns) -> Rewritten:
 
 
 def _match(node: Node, columns: Columns) -> _Rotation | NoMatch | None:
-    """Return the rotation that `node` gives. Its pairs may still be stacked along an axis of their own."""
+    """Return the rotation that `node` computes, if it computes one.
+
+    The result of `node` may have its features on two axes, as when a model stacks the two rotated halves.
+    """
     y = node.output
     if not ranks_known(node) or y.dtype not in LAYER_DTYPES:
         return None
@@ -134,7 +137,7 @@ def _features(value: Value, leading: int, depth: int) -> Array | None:
         fitting = [(first, second) for first, second in readings if first[0].x is second[0].x]
         if not fitting:
             return None
-        # Both tables may be parts of one tensor too, which is then the smaller one.
+        # If the cosines and the sines are cut from one tensor, that fits as x too. The real x is the larger.
         first, second = max(fitting, key=lambda pair: typical(product(pair[0][0].x.shape)))
         if total.op == "Sub":
             second = [replace(term, sign=-term.sign) for term in second]
@@ -194,7 +197,10 @@ def _as_rotation(features: list[_Feature], columns: Columns) -> _Rotation | NoMa
 
 
 def _common_table(pairs: list[tuple[_Term, _Term]], relative_sign: int, columns: Columns) -> _Table | None:
-    """Return the table from which the two terms of each pair take the same number, if there is one."""
+    """Return the table from which the two terms of each pair take the same number, if there is one.
+
+    `relative_sign` is 1 if the two terms must have equal signs, as for the cosine, and -1 for the sine.
+    """
     table, sign = pairs[0][0].table, pairs[0][0].sign
     assert table is not None
     if any(

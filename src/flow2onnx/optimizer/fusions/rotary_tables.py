@@ -17,7 +17,7 @@ from flow2onnx.optimizer.fusions.features import feature_shape, moved_features
 from flow2onnx.optimizer.reshapes import without_unit_axes
 from flow2onnx.rewrite.patterns import ranks_known
 
-_DEEPEST = 16
+_DEEPEST = 16  # how many ops a column is followed back
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,10 @@ class Columns:
         return columns is not None and columns[first] == columns[second]
 
     def of(self, value: Value, leading: int, depth: int = _DEEPEST) -> Array | None:
-        """Return a `_Column` for each element after the leading axes. Equal ones hold equal numbers."""
+        """Return a `_Column` for each element after the leading axes, or None if they cannot be followed.
+
+        Two elements that get equal `_Column`s hold equal numbers for any input.
+        """
         if (value, leading) not in self._found:
             self._found[value, leading] = self._find(value, leading, depth) if depth else None
         return self._found[value, leading]
@@ -93,7 +96,7 @@ def _moves_only_rows(node: Node) -> bool:
 
 
 def narrowed(b: Builder, table: Value, indices: list[int], search: Columns) -> Value:
-    """Build these columns of `table`, perhaps with other axes of size 1.
+    """Build these columns of `table`. The result may have more or fewer axes of size 1 than the table.
 
     Where the table was made by doubling a narrow one, the doubling is left out:
 

@@ -33,7 +33,7 @@ def read_keras_on_jax(model: Any, input_signature: Any, *, output_keys: bool) ->
     if not model.built:  # Variables cannot be made while JAX traces, so a symbolic call makes them now.
         symbolic = keras.tree.map_structure(lambda spec: keras.KerasTensor(spec.shape, spec.dtype), specs)
         model(*keras_interface.arguments_of(model, symbolic, specs, keras.tree))
-    names = None
+    names = None  # of the outputs, which `predict` finds while it is traced
     variables: dict[Hashable, Any] = {}  # each that the model has written, by its id
 
     class Scope(keras.StatelessScope):  # type: ignore[misc]

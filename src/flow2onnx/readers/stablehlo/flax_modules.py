@@ -1,8 +1,9 @@
 """Calling a module of Flax NNX as a pure function, which gives back the variables that the call writes.
 
-Each call runs on a copy of the module, so the user's own is left as it is. That needs the module to be in
-sight: it is the function itself, the object of a bound method, an argument of a `functools.partial`, or an
-entry of the signature. One that a function closes over cannot be replaced, and Flax refuses to write to it.
+Each call runs on a copy of the module, so the user's own is left as it is. For that we must be able to find
+the module: it is the function itself, the object of a bound method, an argument of a `functools.partial`,
+or an entry of the signature. One that a function closes over cannot be replaced, and Flax refuses to write to
+it.
 
 Flax is never imported here. If the user has not imported it, there is no module.
 """
@@ -43,7 +44,7 @@ def _objects_in(function: Any) -> list[tuple[str, Any]]:
 
 
 def _bound_to(copies: Mapping[int, Any], function: Any) -> Any:
-    """Return the function with each object of `_objects_in` replaced by its copy, which its id finds."""
+    """Return the function bound to copies of its Flax objects. `copies` maps an object's id to its copy."""
     if not _objects_in(function):
         return function
     if is_flax_object(function):
@@ -58,7 +59,9 @@ def _bound_to(copies: Mapping[int, Any], function: Any) -> Any:
 
 
 class FlaxCall:
-    """A function with its objects of Flax, as a `PureCall`. A variable's key is its position among them all.
+    """A `PureCall` of a function that uses objects of Flax.
+
+    A variable's key is its position in the flattened state of all those objects.
 
     `signature` holds the function's arguments by the names of its parameters. Where one of them is an object
     of Flax, a call passes a copy of that in place of whatever it is given.
@@ -105,7 +108,8 @@ class FlaxCall:
 
     def _name_of(self, path: Sequence[Any]) -> str:
         """Return the name for the path to a variable, such as `layers/0/attention/cached_key`."""
-        # A state is nested dicts. The one attribute on a path is that by which a variable holds its value.
+        # A path has dict keys and list indices, of which the first is the position of the object. It may end
+        # in the attribute that holds the variable's value, which is left out of the name.
         place, *keys = (each.key if hasattr(each, "key") else getattr(each, "idx", "") for each in path)
         return "/".join(filter(None, map(str, [self._prefixes[int(place)], *keys]))) or "variable"
 

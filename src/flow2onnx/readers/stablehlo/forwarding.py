@@ -39,6 +39,7 @@ def _forwarded_operands(op: Any) -> list[int | None]:
         return [found + params["cond_nconsts"] if found == own else None for own, found in body]
     if name == "scan" and "num_carry" in params:
         # Its operands are constants, the carry and the arrays to slice. Its results are the carry and stacks.
+        # A carry must come back at its own position. A stack may be the slices of any of the arrays.
         first_sliced = params["num_consts"] + params["num_carry"]
         body = enumerate(forwarded_arguments(params["jaxpr"]), start=params["num_consts"])
         return [

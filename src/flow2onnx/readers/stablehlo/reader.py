@@ -62,7 +62,10 @@ def read_exported(
 def with_chosen_interface(
     whole: SourceModel, inputs: Sequence[str] | None, outputs: Sequence[str] | None
 ) -> SourceModel:
-    """Give a module's inputs the user's shapes, and keep only the chosen outputs. It cannot be cut inside."""
+    """Give a module's inputs the user's shapes, and keep only the chosen outputs.
+
+    The user can name only the module's own inputs and outputs, and no tensor inside it.
+    """
     assert isinstance(whole.original, JaxOriginal)
     model = narrowed(whole, inputs, outputs)
     chosen = [name if name in model.outputs else None for name in whole.outputs]
@@ -101,7 +104,7 @@ def read_pure_call(
     """Export a model with the variables that it writes, and read the result.
 
     `arguments` has a tree of specs for each of the model's `parameters`. Finding the variables takes a trace
-    of its own, which is saved without `may_write`.
+    of its own, which is skipped if `may_write` is false.
     """
     jax = _import_jax()
     leaves, tree = jax.tree.flatten_with_path(tuple(arguments))
@@ -147,7 +150,7 @@ def _import_jax() -> Any:
 
 
 def _scope_of(jax: Any, leaves: Sequence[Any]) -> Any:
-    """Return the scope for our symbolic dims. They join the user's, since an export can have only one."""
+    """Return the scope of the user's symbolic dims, or else a new one. An export can have only one scope."""
     scopes = [dim.scope for leaf in leaves for dim in leaf.shape if jax.export.is_symbolic_dim(dim)]
     return scopes[0] if scopes else jax.export.SymbolicScope()
 

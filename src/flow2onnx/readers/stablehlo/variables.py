@@ -99,8 +99,9 @@ def written_variables(call: PureCall, arguments: Sequence[Any], scope: Any) -> l
 def _changes(call: PureCall, arguments: Sequence[Any]) -> dict[Hashable, Write]:
     """Return the writes of one call, without those that give a variable the value that it had.
 
-    The first trace runs on the saved values, so that a model may use the others as Python's numbers. The
-    second takes the variables that were assigned as arguments, to see which come back unchanged.
+    The first trace finds the variables that are assigned. It runs on the saved values, so that a model may
+    use a variable that it only reads as a Python number. The second trace takes the assigned variables as
+    arguments, to see which of them come back unchanged.
     """
     import jax
 
@@ -142,11 +143,11 @@ def _with_open_dims(
     arguments: Sequence[Any],
     scope: Any,
 ) -> list[WrittenVariable]:
-    """Give each dim that a call changes a symbol, as a cache that grows needs it, or refuse the model.
+    """Make each dim that a call changes symbolic, such as the length of a cache, or refuse the model.
 
-    Dims that go from the same size to the same size share their symbol, since a model may need them to be
-    equal, as with keys and values. A symbol of JAX is at least 1 and a cache may be empty, so each dim is its
-    symbol minus 1.
+    Two dims share a symbol if they have the same old size and the same new size, since a model may need them
+    to be equal, as with keys and values. A symbol of JAX is at least 1 and a cache may be empty, so each dim
+    is its symbol minus 1.
     """
     import jax
 

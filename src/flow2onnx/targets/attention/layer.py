@@ -9,7 +9,7 @@ from flow2onnx.optimizer.fusions.attention.heads import Heads, heads_of
 
 
 class AttentionLayer(NamedTuple):
-    """The parts of an attention layer. `FusedAttention` explains those that it has too."""
+    """The parts of an attention layer. A field without a comment is explained in `FusedAttention`."""
 
     node: Node
     q: Heads

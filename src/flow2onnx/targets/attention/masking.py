@@ -1,9 +1,14 @@
 """Choosing how ONNX's Attention stands for the masks of a layer, so that it gives the source's result.
 
-An added mask goes into the op as it is, and is exact. Three forms leave the hidden keys out altogether:
-`is_causal`, a fill, which replaces their scores, and a mask that also zeroes their probabilities. These are
-right only if those keys get no weight in the source. That is proved from the graph where it can be. Otherwise
-a very low mask is checked at run time, and a higher one gets an exact form that costs more.
+A bias goes into the op as it is, and is exact. In three cases, the spelling assumes that the hidden keys get
+no weight in the source's softmax:
+
+- The attribute `is_causal` takes the place of the mask.
+- A fill becomes a very low bias, since the op cannot replace scores.
+- The source also zeroes the probabilities of the hidden keys.
+
+That assumption is proved from the graph where it can be. Otherwise, if the mask's number is very low, the
+file checks it at run time. A fill with a higher number is **weak**, and gets an exact form that costs more.
 """
 
 import math
@@ -30,7 +35,7 @@ from flow2onnx.targets.attention.score_bounds import (
 # No working model has scores that come near a mask this low, so the file may raise an error if they do.
 # Float16 ends at -65504, and its numbers near -30000 lie 16 apart.
 _HIGHEST_CHECKED_NUMBERS = {FLOAT32: -1e8, FLOAT16: -3e4}
-_MOST_POSITIONS = 2**20  # a bias that stays small for positions up to this is taken to be no mask
+_MOST_POSITIONS = 2**20  # a bias that stays small up to this position is taken to pass the run-time check
 
 
 class Masking(NamedTuple):
@@ -45,8 +50,9 @@ class Masking(NamedTuple):
 def choose_masking(layer: AttentionLayer, past_length: Dim) -> Masking | NoMatch:
     """Choose how the op gives the same result as the layer's masks. `past_length` is that of its cache.
 
-    A float16 layer stays float16 if its masks are one fill, or biases of that type. Otherwise the op runs in
-    float32, where a fill can be added, since there is a number so low that no score changes it.
+    A float16 layer stays float16 if it is causal, if its only mask is a fill that is not weak, or if all its
+    masks are float16 biases. Otherwise the op runs in float32. There a fill can become a bias, since float32
+    has numbers so low that adding a score does not change them.
     """
     masking = _choose_form(layer, past_length)
     if isinstance(masking, NoMatch) or layer.node.output.dtype != FLOAT16 or masking.weak_fill:

@@ -22,7 +22,7 @@ tidy_up.rule("Transpose")(into_reshape)
 
 
 def plain_ops_where(is_better: Callable[[FusedAttention], bool]) -> PreferredForms:
-    """Return the forms of a target that wants plain ops for some layers, even if it has the Attention op."""
+    """Return a target's preference for plain ops over Attention in each layer where `is_better` holds."""
     rules = Rules()
 
     @rules.rule(FUSED_ATTENTION)

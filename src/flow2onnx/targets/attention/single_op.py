@@ -83,7 +83,7 @@ def attention(b: Builder, node: Node) -> Rewritten:
     FusedAttention(q, k, v, masks)  ->  Attention(q, k, v, mask, past keys, past values)
     """
     layer = layer_of(node)
-    if layer.softcap and target_of(b).is_measured:
+    if layer.softcap and target_of(b).is_measured:  # the target includes a runtime with a support table
         return NoMatch("the target's Attention is not known to apply a soft cap before the mask")
     if declined := _check_sizes(layer):
         return declined
@@ -136,15 +136,16 @@ def _build(b: Builder, layer: AttentionLayer, cache: Cache | None, masking: Mask
     perm = HEADS_FIRST if is_merged else UNTRANSPOSED  # between the op's layout and the layer's, either way
     split = [_with_length_first(b, x) if is_merged else x.transposed(b) for x in (q, k, v)]
     dtype = masking.dtype
-    # A single fill in float16 hides its keys with -infinity, so the queries that see none need other means.
-    fill = layer.masks[0] if dtype == FLOAT16 and layer.masks and not masking.is_causal else None
+    # A single fill in float16 hides its keys with -infinity, except from a query that sees no key at all. The
+    # source gives such a query the mean of the values, and so does the op once that query is set to zeros.
+    float16_mask = layer.masks[0] if dtype == FLOAT16 and layer.masks and not masking.is_causal else None
     unmasked_q = split[0]
-    if isinstance(fill, Fill) and not layer.zeroing:  # a query of zeros gives the mean, as the source does
-        split[0] = b.where(b.cast(b.transpose(_sees_a_key(b, fill, dtype), perm), BOOL), split[0], 0)
+    if isinstance(float16_mask, Fill) and not layer.zeroing:
+        split[0] = b.where(b.cast(b.transpose(_sees_a_key(b, float16_mask, dtype), perm), BOOL), split[0], 0)
     tensors = [b.cast(with_heads_merged(b, x) if is_merged else x, dtype) for x in split]
     inputs = _Inputs(*_with_one_batch_size(b, tensors, layer))
     if masking.checked_number is not None:
-        # The limit is near in float16, so there each head is measured alone, which gives a lower bound.
+        # A float16 mask leaves the scores little room, so they are bounded head by head, which is tighter.
         measured = [unmasked_q, split[1]] if q.source.dtype == FLOAT16 else inputs[:2]
         check_scores(b, layer, masking.checked_number, *measured, *past[:1])
     if layer.masks and not masking.is_causal:
@@ -169,14 +170,18 @@ def _build(b: Builder, layer: AttentionLayer, cache: Cache | None, masking: Mask
 
     if layer.zeroing and not masking.is_causal:
         y = _by_query(b, "Mul", y, _sees_a_key(b, layer.zeroing, dtype), head_count)
-    if inputs.mask and not isinstance(fill, Fill) and may_be_infinite(layer.masks, dtype):
+    if inputs.mask and not isinstance(float16_mask, Fill) and may_be_infinite(layer.masks, dtype):
         y = _by_query(b, "Add", y, nan_for_rows_of_infinity(b, inputs.mask), head_count)
     y = b.cast(y, q.source.dtype)
     return b.transpose(_with_heads_split(b, y, head_count), perm)
 
 
 def _merges_for_free(x: Heads) -> bool:
-    """Tell whether the source is [batch, length, heads, size], or a reshape with one head or one row."""
+    """Tell whether the heads of `x` can be merged without a Transpose.
+
+    They can if its source is [batch, length, heads, size], or if that is a reshape to
+    [batch, heads, length, size] with one head or a length of 1.
+    """
     if x.perm == UNTRANSPOSED and x.source.made_by(*op_kinds.RESHAPES):
         return 1 in (x.dim(HEADS), x.dim(LENGTH))
     return x.perm == HEADS_FIRST

@@ -7,7 +7,7 @@ source gave it, and the target spells it in the optimizer's last pass.
 - `pattern.py` finds a layer. `path.py` and `axes.py` follow its scores through any layout, and `masks.py`
   recognizes the ways to mask them.
 - `heads.py` takes needless work off q and k, such as the repetition of shared heads.
-- `shared_masks.py` makes the masks of all layers equal, so that they are built once.
+- `shared_masks.py` lets layers that each build the same mask share one.
 
 docs/attention.md describes the result for users.
 """

@@ -91,10 +91,11 @@ def across(move: Node, x: Labelled, sizes: Shape) -> Labelled | None:
 
 
 def arranged(b: Builder, x: Labelled, wanted: Layout) -> Value:
-    """Build `x`, which has no merged axes, in the wanted layout. The axes that this lacks have size 1.
+    """Transpose and reshape `x` into the wanted layout. A label that `x` lacks gets an axis of size 1.
 
-    Only axes of fixed sizes are merged. That is done before they are transposed, if they are neighbours
-    there, so that it cancels against the model's own Reshape that split them.
+    No axis of `x` may hold several labels, and each axis whose label is not wanted must have size 1. Labels
+    that are to share an axis must have fixed sizes. They are merged before the Transpose, so that the merge
+    can cancel against the model's own Reshape that split them.
     """
     x = x.before_transposes()
     present = [tuple(label for label in labels if x.size(label) != 1) for labels in wanted]
@@ -121,6 +122,7 @@ def broadcastable(b: Builder, x: Labelled, wanted: Layout, sizes: Shape) -> Valu
             for label in labels:
                 if x.size(label) == 1 and sizes[label] != 1 and len(labels) > 1:
                     x = _repeated(b, x, label, typical(sizes[label]))
+    # If the axes along which the mask varies are in order and none is merged, only axes of size 1 change.
     varying = [(axis, x.layout[axis][0]) for axis, size in enumerate(x.value.shape) if size != 1]
     places = [next(i for i, labels in enumerate(wanted) if label in labels) for _, label in varying]
     if places != sorted(set(places)):
@@ -149,7 +151,10 @@ def rearranged(b: Builder, x: Labelled, wanted: Labelled, sizes: Shape) -> Value
 
 
 def _axis_for(x: Labelled, labels: Labels, present: Labels) -> int | None:
-    """Return the axis of `x` that holds the `present` ones of these labels, or else any of them."""
+    """Return the axis of `x` that is to become the axis with these labels, or None if there is none.
+
+    `present` has those labels whose size in `x` is not 1. If it is empty, the axis of any label will do.
+    """
     for candidate in [present] if present else [(label,) for label in labels]:
         if candidate in x.layout:
             return x.layout.index(candidate)

@@ -143,7 +143,10 @@ def shuffled_features(b: Builder, node: Node) -> Value | None:
 
 
 class _Unrepeated(NamedTuple):
-    """A tensor from before its repetition, and the shape that it has without the axes that were added."""
+    """A tensor from before its repetition, and the shape of four dims that it is to get.
+
+    That shape differs from the tensor's own only in axes of size 1.
+    """
 
     value: Value
     shape: Shape
@@ -177,7 +180,8 @@ def _before_repetition(x: Value, axis: int) -> _Unrepeated | None:
     else:
         repeats = old == 1
     shape = (*x.shape[:axis], heads // count, *x.shape[axis + 1 :])
-    ends_with_heads = product(after[place + 1 :]) == product(x.shape[axis + 1 :])
-    if repeats and ends_with_heads and without_unit_axes(before) == without_unit_axes(shape):
+    # The repeated axis must be the last of those that make up `axis`, or the order would be [a, b, a, b].
+    is_innermost = product(after[place + 1 :]) == product(x.shape[axis + 1 :])
+    if repeats and is_innermost and without_unit_axes(before) == without_unit_axes(shape):
         return _Unrepeated(node[0], shape)
     return None

@@ -38,7 +38,7 @@ class FoundMask(NamedTuple):
         return self.mask.tensor
 
     def scaled(self, factor: float) -> "FoundMask":
-        """Return the mask that has the same effect on scores that are multiplied by `factor` first."""
+        """Move a scale in front of this mask: return m such that `m(factor * x)` is `factor * mask(x)`."""
         if isinstance(self.mask, Fill):
             return FoundMask(self.mask._replace(number=float(np.float32(self.mask.number * factor))))
         return self._replace(factor=self.factor * factor)
@@ -112,7 +112,10 @@ def flags_and_number(mask: Mask, factor: float = 1.0) -> Fill | None:
 
 
 def hiding_number(mask: Mask) -> float:
-    """Return the highest number that `mask` gives to a key that it hides, or 0 if that is not known."""
+    """Return the highest number that `mask` gives to a key that it hides, or 0 if that is not known.
+
+    In a constant bias, every element other than 0 counts as hiding its key, so the result may be positive.
+    """
     if isinstance(mask, Bias) and mask.tensor.is_const:
         added = mask.tensor.array()
         return float(added[added != 0].max(initial=-math.inf))

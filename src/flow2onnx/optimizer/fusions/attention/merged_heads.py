@@ -127,8 +127,9 @@ def _works_with_heads_split(node: Node, scores: Value) -> bool:
 def _with_heads_split(b: Builder, x: Value, q: Value) -> Value:
     """Return `x`, which is [batch * heads, ...], as [batch, heads, ...] with the batch and the heads of `q`.
 
-    Where we can, we avoid a Reshape with computed sizes, which would hide from `pattern.py` where x comes
-    from. With a batch of 1, an Unsqueeze is enough. Or x was itself merged from such a tensor.
+    With a batch of 1, this is an Unsqueeze. If x was reshaped from such a tensor of four dims, it is that
+    tensor. A Reshape with computed sizes is the last resort, since it hides from `pattern.py` where x comes
+    from.
     """
     merged, perm = behind_transposes(x)
     if q.shape[0] == 1:

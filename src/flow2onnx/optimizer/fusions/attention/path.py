@@ -56,7 +56,10 @@ def path_into(product: Node) -> Path | None:
 def _chain_from(
     first_op: str, value: Value, ops: tuple[str, ...], seen: set[Value], depth: int = _LONGEST_CHAIN
 ) -> list[Value] | None:
-    """Return the values that lead by `ops` from a node of `first_op`, which is no Dense layer, to `value`."""
+    """Search back from `value` through `ops` for a node of `first_op`. Return the values from there on.
+
+    A MatMul whose second input is a weight or a plain matrix is a Dense layer, and does not count.
+    """
     node = value.made_by(first_op, *ops)
     if node is None or depth == 0 or value in seen or not ranks_known(node):
         return None

@@ -55,7 +55,10 @@ class _Operands(NamedTuple):
 
 
 class _Roles(NamedTuple):
-    """The label of each axis of attention. `group` counts the query heads that share one of the `heads`."""
+    """The label of each axis of attention, or `_ABSENT`.
+
+    `group` labels the axis along which several query heads share one head of k and v.
+    """
 
     batch: int
     heads: int
@@ -149,8 +152,9 @@ def _operands(path: Path, scores: Labelled, probabilities: Labelled) -> _Operand
 def _roles(operands: _Operands, softmax: Node) -> _Roles | None:
     """Give each label its role, or return None if there are more labels than roles.
 
-    The queries are the softmax's last axis beside the keys. The others stand in q's order: the batch, the
-    heads, and then the group, which k and v lack. Labels of size 1 give way if there are too many.
+    The keys are the axis of the softmax, and the queries are the last of its other axes. The remaining labels
+    are, in the order in which q has them, the batch, the heads, and the group, which k and v lack. If they do
+    not fit these three roles, those of size 1 are dropped. A lone label of a fixed size is the heads.
     """
     sizes, keys = softmax.output.shape, softmax.attrs["axis"]
     queries = max(axis for axis in range(len(sizes)) if axis != keys)
@@ -251,8 +255,8 @@ def _build(b: Builder, operands: _Operands, steps: _Steps, roles: _Roles, softma
         q, k, b.cast(v, q.dtype), steps.scale, steps.softcap, masks, zeroing, softmax.output.dtype
     )
     y = Labelled(b.cast(layer.node(b), v.dtype), layout)
-    # The model will put its result into the order that q came in. Groups that are split in that order cancel
-    # against the Reshape that merges them again.
+    # If q came with its length before its groups, the model will transpose the result to that order too. So
+    # we transpose before we split the groups, and our Reshape cancels against the model's that merges them.
     order = operands.q.before_transposes().labels
     if roles.group != _ABSENT and roles.queries in order[: order.index(roles.group)]:
         y = Labelled(b.transpose(y.value, HEADS_FIRST), tuple(layout[axis] for axis in HEADS_FIRST))

@@ -1,8 +1,9 @@
 """Rules that free a mask from the layer that it is built for, so that all layers share one.
 
-Models build each layer's mask anew, to the shape of that layer's input or scores. Once the masks are no
-larger than they need to be, the Builder finds them equal. A mask that is measured on the scores could not
-even be an input of the node that replaces those, so such shapes are read from the model's inputs.
+Models build each layer's mask anew, and expand it to the shape of that layer's input or scores. These rules
+move the Expand to the end, so that the ops before it are the same in all layers, and the Builder keeps one
+copy of them. They also compute the Shape of the scores from the model's inputs, since a mask that depends on
+the scores cannot be an input of the node that replaces those.
 """
 
 from flow2onnx.builder import Builder, op_kinds
