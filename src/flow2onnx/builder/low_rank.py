@@ -54,7 +54,10 @@ def merged_weight(b: ValuePool, add: Node) -> Value | None:
 
 
 def _deferred(value: Value, products: list[Node], depth: int) -> Callable[[], Array] | None:
-    """Return a function that computes `value` from constants, or None. Add its matrix products to a list."""
+    """Return a function that computes `value` from constants in NumPy, or None if there is no such function.
+
+    Each MatMul or Gemm on the way is appended to `products`. No path may have more than `depth` nodes.
+    """
     if value.is_const:
         return value.load
     node = value.made_by(*_KERNELS)

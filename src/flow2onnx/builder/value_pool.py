@@ -13,6 +13,7 @@ from flow2onnx.ir.dtypes import Array, DType
 from flow2onnx.ir.graph import NodeFactory, Operand
 
 _WEIGHT_ELEMENTS = 256  # a constant of at least this size counts as a weight
+# A computed constant of at least this size is *lazy*: its array is not kept, but computed on each read.
 FEWEST_LAZY_ELEMENTS = 2**14
 
 
@@ -58,7 +59,8 @@ class ValuePool:
     ) -> Value:
         """Return the constant `function(*arrays of the constants, *settings)`, of this type and shape.
 
-        This is for what no ONNX op folds. A large result is lazy: it is computed whenever it is read.
+        Use this for a computation that constant folding cannot do, because no ONNX op stands for it. A large
+        result is lazy: it is computed whenever it is read.
         """
 
         def load() -> Array:

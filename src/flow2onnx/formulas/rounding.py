@@ -46,7 +46,8 @@ def rounded_to(b: Builder, x: Value, narrow: DType) -> Value:
     result = _rounded_by_arithmetic(b, x, narrow)
     if is_in_range:
         return result
-    # Such a number becomes infinite, or NaN in a type without infinity.
+    # A number that is out of range becomes what infinity does in the narrow type: infinite, or NaN in a type
+    # without infinity, or the largest number in a type that has neither.
     with np.errstate(all="ignore"):
         beyond = _rounded_array(np.array(np.inf, FLOAT32), narrow)
     return b.where(b.op("Abs", result) > largest, b.op("Sign", x) * beyond, result)
@@ -75,7 +76,7 @@ def _rounded_by_arithmetic(b: Builder, x: Value, narrow: DType) -> Value:
     is next to a power of two on the wrong side of it. That does no harm: either spacing gives that power.
     """
     limits = narrow_limits(narrow)
-    spacings = range(max(limits.minexp - limits.nmant, _LOWEST_EXPONENT), limits.maxexp - limits.nmant)
+    powers = range(max(limits.minexp - limits.nmant, _LOWEST_EXPONENT), limits.maxexp - limits.nmant)
     exponent = b.op("Floor", b.op("Log", b.op("Abs", x)) * (1 / np.log(2))) - limits.nmant
-    spacing = b.op("Pow", np.float32(2), b.op("Clip", exponent, spacings[0], spacings[-1]))
+    spacing = b.op("Pow", np.float32(2), b.op("Clip", exponent, powers[0], powers[-1]))
     return b.op("Round", x / spacing) * spacing

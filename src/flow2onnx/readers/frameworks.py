@@ -48,7 +48,7 @@ def quiet() -> Iterator[None]:
 
 @contextmanager
 def _muted_stderr() -> Iterator[None]:
-    """Discard what is written to file descriptor 2, as TensorFlow's libraries do whatever the log level."""
+    """Discard what is written to file descriptor 2. TensorFlow's C++ code writes there at any log level."""
     original = os.dup(2)
     try:
         with open(os.devnull, "wb") as sink:
@@ -62,8 +62,8 @@ def _muted_stderr() -> Iterator[None]:
 def import_framework(name: str) -> ModuleType:
     """Import a package such as `tensorflow`, `keras` or `keras_hub` quietly, or say what to install.
 
-    Keras is given TensorFlow as its backend, unless the program has imported it already, since only then can
-    TensorFlow trace its models.
+    This sets Keras's backend to TensorFlow, since TensorFlow can trace a Keras model only on that backend. If
+    the program has imported Keras already, its backend stays.
     """
     if sys.modules.get(name):
         return importlib.import_module(name)
@@ -80,8 +80,8 @@ def import_framework(name: str) -> ModuleType:
 def _package_of(name: str) -> str:
     """Return what pip must be asked for to install this module.
 
-    Each release of `tf_keras` requires its own TensorFlow, so any other would replace the user's. KerasHub
-    does not import beside every Keras, so it comes with our extra, which has the right bounds.
+    `tf_keras` is pinned to the installed TensorFlow's version, since for any other release pip would replace
+    TensorFlow. KerasHub works with only some versions of Keras, so it comes with our extra, which pins those.
     """
     if name in ("keras_hub", "huggingface_hub", "safetensors"):
         return '"flow2onnx[hub]"'

@@ -29,7 +29,7 @@ def read_function(
 ) -> SourceModel:
     """Trace and read a function.
 
-    Its inputs are called after their specs or parameters. Its outputs are called after the keys of the dict
+    Its inputs are named after their specs or parameters. Its outputs are named after the keys of the dict
     that it returns, or else after their tensors.
     """
     specs = specs_of(input_signature)
@@ -83,8 +83,8 @@ def read_keras_model(
 def _trace_at_given_sizes_if_needed(function: Any, specs: list[Any], inputs: Sequence[str] | None) -> Any:
     """Trace a function with its specs, or if that fails, with the shapes that `inputs` gives them.
 
-    A layer may declare open dims, and yet have Python code that needs their sizes, as in `if length > 512`.
-    Keras calls it with real tensors, so that works in `predict`, but it cannot be traced for any size.
+    A layer may declare dynamic dims, yet have Python code that needs their sizes, as in `if length > 512`.
+    Keras calls it with real tensors, so that works in `predict`, but tracing needs fixed sizes.
     """
     tf = import_framework("tensorflow")
     shapes = {name.removesuffix(":0"): shape for name, shape in map(split_shape, inputs or ())}
@@ -134,7 +134,7 @@ def _parameter_names(concrete: Any, specs: Sequence[Any]) -> list[str] | None:
     names = []
     for placeholder, keys in zip(placeholders, _key_suffixes(specs, "")):
         unnumbered = re.sub(r"_\d+$", "", placeholder)
-        # The number is TensorFlow's only if the first placeholder lacks it. In `f(input_1)` it is the user's.
+        # TensorFlow added the number only if the name also exists without it. In `f(input_1)` the user did.
         parameter = unnumbered if unnumbered in placeholders else placeholder
         names.append(parameter + keys if keys else placeholder)
     return names if len(set(names)) == len(placeholders) else None

@@ -27,7 +27,7 @@ def latencies(child: Child, files: Sequence[Path], feed: Arrays) -> list[float]:
 
 
 def latencies_in(runtime: FileRuntime, files: Sequence[Path], feed: Arrays) -> list[float]:
-    """Do the same in another runtime, with the threads that it chooses.
+    """Return the milliseconds that each file takes for `feed` in `runtime`, with its default threads.
 
     Each file gets a child of its own. The times include the pipe to it, which costs each file the same.
     """
@@ -37,7 +37,7 @@ def latencies_in(runtime: FileRuntime, files: Sequence[Path], feed: Arrays) -> l
 
 
 def _best_in_turns(timed_runs: Sequence[Callable[[], float]]) -> list[float]:
-    """Call each function in turn, again and again, and return the least time that each has told.
+    """Call each function in turn, again and again, and return the least time that each has returned.
 
     A small model takes microseconds, so the turns go on until they have lasted long enough to be steady.
     """

@@ -1,8 +1,9 @@
-"""Stores weights in as few bits as the source has for them: as bfloat16, float8 or 4-bit integers.
+"""Stores weights as bfloat16, float8 or 4-bit integers, where that loses nothing.
 
 Until now the graph has held them in a wide type, so that the optimizer could fold them like any other. Here
 each one whose numbers a narrow type holds exactly is replaced with a Cast of that type. Runtimes fold such a
-Cast as they load the file, so it changes neither the results nor the speed.
+Cast as they load the file, so it changes neither the results nor the speed. Only the float types that the
+source uses are tried. 8-bit integers are narrowed whenever they fit into 4 bits, whatever the source has.
 
 A scale that was folded into a weight, as that of a batch norm, would need the wide type. So that step goes
 back into the graph: `Conv(x, W * s)` becomes `Conv(x, Mul(Cast(narrow W), s))`.
@@ -20,9 +21,9 @@ from flow2onnx.ir.edits import remove_dead_nodes, replace_uses, sort_nodes
 from flow2onnx.targets.target import Target
 
 _FEWEST_ELEMENTS = 256  # a smaller weight would save less than its Cast takes
-_FIRST_COMPARED = 4096  # elements, which are enough to rule out most types
+_FIRST_COMPARED = 4096  # So many elements are checked first, which rules out most types cheaply.
 _FOUR_BITS = {np.dtype(np.int8): ("int4", -8, 7), np.dtype(np.uint8): ("uint4", 0, 15)}
-# The ops that read integer weights as numbers. A quantizer or an integer product keeps its 8-bit weights.
+# An integer weight is narrowed only if these ops alone read it. That of a quantized op keeps its 8 bits.
 _INTEGER_READERS = frozenset({"Cast", "Gather", "Reshape", "Transpose"})
 _RESHAPING = op_kinds.RESHAPES | {"Transpose"}
 
@@ -56,7 +57,7 @@ def _is_worth_narrowing(weight: Value) -> bool:
 
 
 def _replace_weight(b: Builder, weight: Value, computed: Value) -> None:
-    """Let the consumers of `weight` read `computed`. One that only casts it reads the narrow constant."""
+    """Let the consumers of `weight` read `computed`. A Cast to float32 reads the narrow constant directly."""
     cast = computed.made_by("Cast")
     for consumer in list(weight.consumers):
         if cast and consumer.op == "Cast" and consumer.output.dtype == FLOAT32:
@@ -74,7 +75,10 @@ class _Store:
         self.floats = sorted(floats, key=lambda dtype: (bit_width(dtype), dtype.name))
 
     def from_narrow(self, weight: Value) -> Value | None:
-        """Return nodes that compute `weight` from a narrow constant, or None if there are none."""
+        """Add nodes that compute `weight` from a narrow constant, and return their result, or else None.
+
+        If no narrow type holds the weight, the constant that it was folded from is tried.
+        """
         b = self.b
         if dtype := self._narrow_type_of(weight):
             narrow = b.value(dtype, weight.shape, weight.name)
@@ -122,7 +126,7 @@ def _holds(dtype: DType, array: Array) -> bool:
 
 
 def _is_worth_undoing(fold: Node) -> bool:
-    """Tell whether a folded node only moves a weight, or scales it by far fewer numbers."""
+    """Tell whether a folded node only moves a weight, or is a Mul by at most a quarter as many numbers."""
     if fold.op in _RESHAPING:
         return True
     smaller, larger = sorted(map(element_count, fold.operands))[-2:] if fold.op == "Mul" else (1, 0)

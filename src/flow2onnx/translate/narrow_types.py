@@ -4,9 +4,10 @@ No CPU runtime computes in them, so the graph holds each such tensor in its *wid
 an integer of 8 bits. A handler sees only wide types, in its inputs and in its attributes. This module adds
 the rounding that the narrow type stands for:
 
-- Floats of 8 bits and integers are so coarse that their rounding is part of the model. It is always kept.
-- bfloat16 is a way to train faster, so its arithmetic is done in float32 without rounding. A cast to it still
-  rounds if the result is only cast again, compared, or taken apart, since the cast has no other point there.
+- The *coarse* types, which are all but bfloat16, are always rounded to, since that is part of the model.
+- bfloat16 is a way to train faster, so its arithmetic is done in float32 without rounding. The result of a
+  cast to it is still rounded for each consumer that casts it again, compares it, rounds it to a whole number
+  or reads its bits, since the rounding decides the result there. Other consumers read it unrounded.
 - A constant is rounded in any case. That costs nothing at run time, and `targets/narrow_weights.py` can then
   store it in the narrow type.
 """
@@ -43,8 +44,8 @@ MOVES = _ops(
     "Squeeze StopGradient StridedSlice Transpose VarHandleOp",
     "broadcast_in_dim dynamic_broadcast_in_dim dynamic_reshape reshape slice transpose",
 )
-# The result of these leaps where an input is rounded.
-_LEAPING = _CASTS | _ops(
+# These ops are step functions, so rounding an input can change their result by a whole step.
+_STEP_FUNCTIONS = _CASTS | _ops(
     "ArgMax ArgMin Ceil Equal Floor Greater GreaterEqual Less LessEqual NotEqual Rint Round TopKV2",
     "ceil compare floor round_nearest_afz round_nearest_even",
 )
@@ -53,11 +54,11 @@ _ON_BITS = {"chlo.next_after"} | _ops(
     "Bitcast NextAfter",
     "bitcast_convert count_leading_zeros popcnt shift_right_arithmetic shift_right_logical",
 )
-_LONGEST_RUN = 16  # between a cast and the op that shows its rounding
+_MOST_MOVES = 16  # The search from an op back to a cast passes at most so many of `MOVES`.
 
 
 def as_narrow_input(b: Builder, x: Value, dtype: DType) -> Value:
-    """Round an input of the file, if the source takes it in a type `dtype` whose rounding is always kept."""
+    """Round an input of the file if `dtype`, its type in the source, is coarse. Record any narrow type."""
     if not is_narrow(dtype):
         return x
     b.model.narrow_types.add(dtype)
@@ -136,15 +137,16 @@ def _saturated(b: Builder, x: Outcome, dtype: DType) -> Outcome:
 
 
 def casts_shown_by(frame: Frame, node: SourceNode) -> dict[int, Producer]:
-    """Return the casts to bfloat16 whose rounding a node shows, by the position of the input that each makes.
+    """Return the casts to bfloat16 that feed a step function such as Less or ArgMax, by input position.
 
-    Ops that only move elements may lie in between.
+    Such a node *shows* the rounding of the cast, so that input must be rounded. Ops that only move elements
+    may lie in between. For any other node, the result is empty.
     """
     casts = {}
-    for position in range(len(node.inputs) if node.op in _LEAPING else 0):
-        with suppress(ModelError):  # the input comes from one of the model's, or from a constant
+    for position in range(len(node.inputs) if node.op in _STEP_FUNCTIONS else 0):
+        with suppress(ModelError):  # The search has ended at a model input, a constant or a variable.
             producer = frame.producer(node, position)
-            for _ in range(_LONGEST_RUN):
+            for _ in range(_MOST_MOVES):
                 if producer.node.op in MOVES:
                     producer = producer.frame.producer(producer.node, 0)
             if producer.node.op in _CASTS and _output_dtypes(producer.node)[0].name == "bfloat16":
@@ -160,7 +162,11 @@ def _as_bfloat16(b: Builder, x: Outcome) -> Outcome:
 def _translate_on_bits(
     b: Builder, node: SourceNode, inputs: Sequence[Outcome], translate: Translate
 ) -> list[Outcome]:
-    """Translate an op on bits with its true types. Only bfloat16 has the kernels for that."""
+    """Translate an op whose result depends on the bit layout, such as Bitcast, in its narrow types.
+
+    The inputs are cast to the narrow type, and the outputs are widened again. This works only for bfloat16,
+    so a coarse type is refused.
+    """
     attrs = dict(node.attrs)
     given = attrs.pop("operand_dtype", attrs["T"])
     for dtype in (given, *_output_dtypes(node)):

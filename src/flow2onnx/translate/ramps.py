@@ -1,9 +1,11 @@
 """Giving evenly spaced points the same last bits as TensorFlow does.
 
-`tf.linspace` spreads a step over a *ramp*, as in `(length * (1/511)) * [1, 2, ...]`. TensorFlow's graph
-optimizer multiplies the two constants first, so a point that should be 15 may be 14.999999. That matters
-where the points are cast to indices, as in KerasHub's non-max suppression. It takes two ops to see the
-pattern, so no handler can follow it. And it decides the result, so it is not left to our optimizer.
+`tf.linspace` multiplies a *step*, such as `length * (1/511)`, by a *ramp*, which is the constant
+`[1, 2, ...]`. TensorFlow's graph optimizer multiplies the two constants first, so a point that should be 15
+may be 14.999999. That matters where the points are cast to indices, as in KerasHub's non-max suppression.
+
+This pass reorders the product in the same way, whatever numbers the ramp holds. A handler cannot do that,
+since it sees only one op. Nor is it left to our optimizer, since the result must not depend on optimizing.
 """
 
 from itertools import zip_longest
@@ -25,7 +27,7 @@ def merge_steps_into_ramps(b: Builder) -> None:
 
 @_rules.rule("Mul")
 def _step_times_ramp(b: Builder, node: Node) -> Value | None:
-    """Multiply a constant number into the constant that its product is broadcast along.
+    """Multiply the two constants first, where `x * number` is broadcast against a constant tensor.
 
     (x * number) * ramp  ->  x * (number * ramp)
     """

@@ -1,7 +1,7 @@
 """The rule that merges a LoRA adapter which runs beside its layer, as in Flax, into that layer's weights.
 
-Keras adds the adapter to the weights in the graph, and `builder/low_rank.py` folds that sum. This rule
-brings the other form into that one.
+Keras computes `x @ (W + A @ B)`, and `builder/low_rank.py` folds the sum of weights in that. Flax computes
+`x @ W + (x @ A) @ B`. This rule rewrites Flax's form as Keras's, so that it is folded too.
 """
 
 from flow2onnx.builder import Builder
@@ -16,7 +16,7 @@ merge_adapters = Rules()
 
 @merge_adapters.rule("Add")
 def adapter_beside_layer(b: Builder, node: Node) -> Rewritten:
-    """Merge two thin products into the weights of the layer whose result they are added to.
+    """Merge an adapter's two low-rank products into the weights of the layer that they are added to.
 
     (x @ W + bias) + (x @ A) @ B  ->  x @ (W + A @ B) + bias
 
@@ -42,7 +42,10 @@ def adapter_beside_layer(b: Builder, node: Node) -> Rewritten:
 
 
 def _dense_layer(value: Value) -> Node | None:
-    """Return the product with a constant matrix that gives `value`, if it is plain and has no other use."""
+    """Return the MatMul or Gemm by a constant matrix that gives `value`, or None.
+
+    The node must have no attributes, such as `transB` or `alpha`, and `value` must have just one consumer.
+    """
     product = sole(value, "Gemm", "MatMul")
     if product is None or product.attrs or not ranks_known(product):
         return None

@@ -1,8 +1,9 @@
 """The rule that multiplies 8-bit integers as integers, as the layers that Keras quantizes to int8 need.
 
-Both operands become uint8 around 128, the one pair of types that is both right and fast on every x86 CPU in
-onnxruntime. With int8 activations it has only a slow kernel. With uint8 activations and int8 weights, a CPU
-without VNNI adds two neighbouring products in 16 bits, which saturate: 255 * 127 * 2 is beyond 32767.
+An int8 operand is shifted to uint8 with a zero point of 128, since uint8 by uint8 is the only product that
+onnxruntime computes both correctly and fast on every x86 CPU. For int8 activations it has only a slow kernel.
+With uint8 activations and int8 weights, a CPU without VNNI adds two neighbouring products in 16 bits, which
+saturate: 255 * 127 * 2 is beyond 32767.
 """
 
 import numpy as np
@@ -20,16 +21,20 @@ _MOVES = ("Transpose", *op_kinds.RESHAPES)
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 _ZERO_POINT = np.uint8(128)
 _MOST_TERMS = 2**15  # So many products of two bytes add up to less than 2^31.
-_MOST_SIGNED_TERMS = 2**17 - 1
+_MOST_SIGNED_TERMS = 2**17 - 1  # This is the same limit where both operands are int8.
 _LARGEST_FOLDED_CAST = 1024  # elements. A Cast of a larger constant stays in the graph.
 
 
 def fuse_integer_products(b: Builder) -> None:
-    """Multiply 8-bit integers as such. A lookup that shares its table with a product follows it."""
+    """Replace products of 8-bit integers with MatMulInteger.
+
+    A Gather that reads the same int8 table as such a product, as a tied embedding does, is changed to read
+    the product's uint8 copy, so that the table is stored once.
+    """
     if b.model.is_imported or not _products(b):
         return
     products = (node for node in b.model.graph.walk() if node.op == "MatMulInteger")
-    tables = {_before_moves(node[1]) for node in products if node[1].is_const}
+    tables = {_behind_folded_moves(node[1]) for node in products if node[1].is_const}
     lookups = Rules()
 
     @lookups.rule("Cast")
@@ -83,7 +88,7 @@ def integers_through_floats(b: Builder, node: Node) -> Value | None:
 
     Cast(Reshape(Cast(MatMulInteger)))  ->  Reshape(MatMulInteger)
 
-    They could only round a sum beyond 2^24, which the source's floats do not hold exactly either.
+    The casts change only a sum beyond 2^24. The result is then the exact sum, where the source rounds it.
     """
     cast = _behind_moves(node[0]).made_by("Cast")
     if node.output.dtype != INT32 or node[0].dtype != FLOAT32:
@@ -92,13 +97,14 @@ def integers_through_floats(b: Builder, node: Node) -> Value | None:
 
 
 def _behind_moves(value: Value) -> Value:
+    """Return the tensor that reshape and transpose nodes compute `value` from, or `value` itself."""
     while move := value.made_by(*_MOVES):
         value = move[0]
     return value
 
 
-def _before_moves(weight: Value) -> Value:
-    """Return the constant that `weight` was reshaped or transposed from, or `weight` itself."""
+def _behind_folded_moves(weight: Value) -> Value:
+    """Return the constant that folded reshapes and transposes made `weight` from, or `weight` itself."""
     while weight.folded_from and weight.folded_from.op in _MOVES:
         weight = weight.folded_from[0]
     return weight
@@ -140,7 +146,7 @@ def _small_constant_as_int8(b: Builder, value: Value) -> Value | None:
 
 
 def _unsigned(b: Builder, integers: Value) -> Value:
-    """Return int8 as uint8 around 128. uint8 stays as it is."""
+    """Shift int8 to uint8 by adding the zero point of 128. uint8 stays as it is."""
     if integers.dtype == np.uint8:
         return integers
     if integers.is_const:

@@ -95,7 +95,7 @@ class Comparison:
         return None
 
     def while_lacking(self, samples: Iterator[Sample]) -> Iterator[Sample]:
-        """Yield from `samples` only as long as a match proves too little, as it does for a constant output.
+        """Yield from `samples` until there is enough evidence, that is, until the outputs have varied.
 
         Stop as well once an output is known to be nondeterministic, since no sample can then verify the file.
         """
@@ -170,7 +170,7 @@ class Comparison:
         return None
 
     def _keep(self, sample: Sample) -> None:
-        """Keep a sample that has passed, unless many of the user's are kept already."""
+        """Add a sample that has passed to `compared`. The user's samples are kept only up to a size limit."""
         if self._kept_bytes < _MOST_KEPT_BYTES or not self.reference.has_user_inputs:
             self.compared.append(sample)
             self._kept_bytes += sample.nbytes
@@ -190,8 +190,10 @@ class Comparison:
     def _judge_by_unrounded(self, actual: Arrays, sample: Sample, unrounded: Sample) -> Verdict | None:
         """Judge a file that is off from a source in bfloat16 by what that source gives in float32.
 
-        The file rounds in a few places, so it may be as far from that as the source itself is. The evidence
-        is still the source's own outputs: if rounding drowns those, the match proves nothing about them.
+        The file rounds in a few places, so it may be as far from the float32 outputs as the source itself is.
+        The evidence records the source's own outputs, with that distance as their allowance, so that a match
+        proves nothing if bfloat16's error is as large as the outputs. If a tie is needed as an excuse, it
+        records the float32 outputs instead.
         """
         noise = self.noise.unrounded
         assert noise is not None
@@ -217,7 +219,7 @@ class Comparison:
         return None
 
     def _comparable(self, sample: Sample) -> Arrays:
-        """Return the source's outputs without those that it does not repeat."""
+        """Return the source's outputs without the nondeterministic ones."""
         return {name: y for name, y in sample.expected.items() if name not in self._nondeterministic}
 
     def _unexcused(self, actual: Arrays, sample: Sample) -> tuple[dict[str, Difference], Spreads]:
@@ -312,7 +314,7 @@ class Comparison:
         self.evidence.add(actual, expected, self._allowances(actual, sample, spreads))
 
     def _judge_failed_run(self, sample: Sample, error: RunError) -> Verdict | None:
-        """Return the mismatch for a sample that the file fails on, or None if the search excuses that."""
+        """Return the mismatch for a sample that the file fails on, or None if a tie explains the failure."""
         found = self.locate(self._failure(sample))
         if isinstance(found, Ambiguity):
             self.add_note(found.note)
@@ -344,7 +346,7 @@ class Comparison:
 
 
 def _summed(first: Spreads, second: Spreads) -> Spreads:
-    """Add up two spreads of each output. A shape that is unsteady in either stays so."""
+    """Add up two spreads of each output. None, for a shape that changes with rounding, stays None."""
     result = {**first, **second}
     for name in first.keys() & second.keys():
         one, other = first[name], second[name]

@@ -78,9 +78,10 @@ def _widen_uses(value: Any, producer: Any) -> None:
 
 
 def _rounds_visibly(op: Any) -> bool:
-    """Tell whether an op is a convert to bfloat16 that the file keeps: of a weight, or to be converted back.
+    """Tell whether an op is a convert to bfloat16 that must still round in the widened module.
 
-    A weight is a constant, or an argument, as TensorFlow passes its variables.
+    That holds if it converts a weight, or if another convert reads its result directly. A constant counts as
+    a weight, and so does every block argument, since TensorFlow passes its variables as arguments.
     """
     if op.name != "stablehlo.convert" or _wide(op.result.type) == op.result.type:
         return False

@@ -2,9 +2,10 @@
 
 The file computes in float32. A deep network in bfloat16 differs from that by 10% and more, through its own
 rounding alone, and a tolerance for that would let real faults pass. The unrounded source has no such noise.
-So a file that is off from its source is held to the unrounded one instead.
+So a file that is past the tolerance against its source is compared with the unrounded one instead.
 
-It still rounds where the file does (`translate/narrow_types.py`): weights, and casts that show it.
+It still rounds to bfloat16 where the file does (`translate/narrow_types.py`): in weights, and where a cast
+feeds a step function such as a comparison. In a StableHLO module, `wide_module.py` only approximates that.
 """
 
 from collections.abc import Iterator, Mapping
@@ -31,19 +32,23 @@ from flow2onnx.verify.models.reference import Reference, describe_source
 from flow2onnx.verify.models.runtimes import start
 from flow2onnx.verify.tolerances import FULL
 
-_HALF_A_STEP = 2.0**-9  # of bfloat16, as a share of a value
+_HALF_A_STEP = 2.0**-9  # This is about the relative error of rounding a number to bfloat16.
 _STORED = ("Const", "ReadVariableOp", "VariableV2")
 
 
 def start_unrounded(reference: Reference, source: SourceModel, stack: ExitStack) -> Reference | None:
-    """Load the unrounded source in a child process that ends with `stack`. Return None if that fails."""
+    """Load the unrounded source in a child process that ends with `stack`.
+
+    Return None if it cannot be loaded, or if `--decoded-inputs` has changed the source.
+    """
     if source.before_decoding:
         return None
     reference.progress("verifying: loading the source in float32")
     try:
         unrounded = _unrounded(source)
         twin = describe_source(unrounded, reference.op_libraries)
-        # The two may round a constant differently. Where activations are quantized, that moves them all.
+        # The file and the twin may round a constant to different bfloat16 numbers. That shifts all quantized
+        # activations after it, so for such a model the spreads are measured with an error of that size.
         twin.tolerance = (
             replace(FULL, perturbation=_HALF_A_STEP) if any(map(_quantizes, twin.all_nodes)) else FULL
         )
@@ -117,7 +122,7 @@ def _widened(attribute: Any) -> Any:
 
 
 def _widened_graph(nodes: Mapping[str, SourceNode], source: SourceModel) -> dict[str, SourceNode]:
-    """Widen the main graph or one function."""
+    """Return the nodes of the main graph or of one function in float32, with casts where the file rounds."""
     frame = Frame(nodes, source.functions)
     from_weights = _computed_from_weights(nodes)
     result: dict[str, SourceNode] = {}

@@ -19,7 +19,8 @@ from flow2onnx.verify.samples.spec import InputSpec, Shapes
 def find_relation(graph: Graph, specs: Sequence[InputSpec]) -> Relation | None:
     """Return the function that recomputes the dependent dims of the inputs from the free ones.
 
-    Return None if only first dims depend on others, since all inputs get the same batch size anyway.
+    Return None if only dims on axis 0 depend on others and no demand is left open. Those dims are taken to be
+    the batch size, which the sampler makes the same for all inputs anyway.
     """
     declared = {value.name: value.known_shape or () for value in graph.inputs}
     symbolic_shapes = [declared.get(spec.name, ()) for spec in specs]
@@ -54,7 +55,7 @@ def find_relation(graph: Graph, specs: Sequence[InputSpec]) -> Relation | None:
 
 
 def _dims_in_branches(graph: Graph) -> dict[Dim, list[Dim]]:
-    """Return, for each dim of an If's results on which its branches differ, what it is in each of them."""
+    """Map each output dim of an If on which the branches disagree to the dims that the branches give."""
     found: dict[Dim, list[Dim]] = {}
     for node in graph.walk():
         if node.op == "If":
@@ -66,16 +67,19 @@ def _dims_in_branches(graph: Graph) -> dict[Dim, list[Dim]]:
 
 
 def _scattered_pairs(node: Node) -> Iterator[DimPair]:
-    """Yield the dims of a scatter's indices and updates, as when each patch of an image replaces a token."""
+    """Yield the pairs of dims that must be equal because a scatter's indices and updates have one shape.
+
+    For example, a model that replaces tokens with the patches of an image needs one index for each patch.
+    """
     if node.op == "ScatterElements":
         yield from zip(node[1].known_shape or (), node[2].known_shape or ())
-    if node.op == "Expand":  # which gives the indices the shape of the updates
+    if node.op == "Expand":  # An Expand may give the indices that shape. Every Expand is treated as one.
         for dim in node.output.known_shape or ():
             yield from pairwise(broadcast_operands(dim))
 
 
 def _open_demands(demands: Iterable[Demand], solved: Mapping[str, Dim], free: Sequence[str]) -> list[Demand]:
-    """Return the demands that the solution does not settle, and that hang on the inputs' sizes alone."""
+    """Return the demands that the solution does not settle, and that depend on free input dims alone."""
     rewritten = (demand._replace(dim=substituted(demand.dim, solved)) for demand in demands)
     return [
         demand

@@ -1,8 +1,8 @@
-"""What a graph demands of sizes that no equation can be solved for, and the search for sizes that meet it.
+"""Constraints on input sizes that cannot be solved symbolically, and the search for sizes that meet them.
 
-A mask that is halved twice and added to 64 by 64 features must have `floor(height/4) = 64`. Sound that
-passes three strided convolutions must be long enough for the last. Neither has one solution, but both grow
-with the size, so a bisection finds the smallest that will do.
+A mask that is halved twice and added to 64 by 64 features must have `floor(height/4) = 64`. Audio that
+passes three strided convolutions must be long enough for the last. Such a *demand* has many solutions, but
+its expression is monotonic in the size, so a bisection finds one.
 """
 
 import bisect
@@ -18,11 +18,11 @@ _SLIDING_OPS = ("Conv", "MaxPool", "AveragePool")
 
 
 class Demand(NamedTuple):
-    """Says that a dim must be zero, or with `is_exact` off that it must not be negative."""
+    """The constraint `dim == 0`, or `dim >= 0` if `is_exact` is false. `dim` is an expression in sizes."""
 
     dim: Dim
     is_exact: bool = True
-    margin: int = 0  # If the demand has to be met by a search, that aims for this value.
+    margin: int = 0  # If sizes must be changed to meet an inequality, the search aims for `dim >= margin`.
 
     def is_met(self, sizes: Mapping[str, int]) -> bool:
         """Tell whether these sizes meet the demand. They do if the dim cannot be computed from them."""
@@ -55,15 +55,20 @@ def meeting(demands: Sequence[Demand], sizes: Mapping[str, int], order: Sequence
             continue
         kept = [demand, *(earlier for earlier in demands[:index] if earlier.is_met(sizes))]
         for symbol in (each for each in order if each in symbols):
-            changed = sizes | {symbol: _nearest_size(demand, sizes, symbol)}
+            changed = sizes | {symbol: _bisected_size(demand, sizes, symbol)}
             if all(each.is_met(changed) for each in kept):
                 sizes = changed
                 break
     return sizes
 
 
-def _nearest_size(demand: Demand, sizes: Mapping[str, int], symbol: str) -> int:
-    """Find the size at which the demand's dim reaches its margin, if it rises or falls with the symbol."""
+def _bisected_size(demand: Demand, sizes: Mapping[str, int], symbol: str) -> int:
+    """Bisect for a size of `symbol` that meets the demand. The demand's dim must be monotonic in it.
+
+    An equation gets its smallest solution. An upper bound gets the largest size that keeps the margin. A
+    lower bound gets the smallest such size plus the current one. The caller must check the result, since
+    there may be no solution.
+    """
 
     def value_at(size: int) -> int:
         value = substituted(demand.dim, {**sizes, symbol: size})
