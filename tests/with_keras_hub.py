@@ -125,6 +125,8 @@ def test_the_preset_of_a_task_is_verified_and_brings_its_tokenizer():
     Path("out.tokenizer").mkdir()
     for name in ("vocab.txt", "my notes.txt"):
         Path("out.tokenizer", name).write_text("earlier")
+    assert "a tokenizer that flow2onnx has not written" in refusal("bert_base_en", "-o", "out.onnx")
+    Path("out.tokenizer/.flow2onnx").touch()
     ended = run("bert_base_en", "-o", "out.onnx", "--require-verified", "--report", "report.json")
     assert ended.code == 0, ended
     assert interface() == (dict.fromkeys(BERT_TEXT, ["batch", "sequence"]), {"logits": ["batch", 3]})  # noqa: RUF024
@@ -269,7 +271,7 @@ def test_an_address_is_fetched_and_its_tokenizer_is_copied(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert run("hf://owner/bert.v1@main", "--no-verify").code == 0
     assert set(asked) == {("owner/bert.v1", "main")}
-    assert sorted(file.name for file in Path("bert.v1@main.tokenizer").iterdir()) == [
+    assert sorted(file.name for file in Path("bert.v1@main.tokenizer").glob("[!.]*")) == [
         "config.json",
         "vocab.txt",
     ]

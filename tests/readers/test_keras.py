@@ -1,5 +1,6 @@
 import json
 import zipfile
+from collections import OrderedDict
 
 import h5py
 import keras
@@ -10,6 +11,8 @@ import tf_keras
 
 import reader_samples
 from flow2onnx.errors import ModelError, UnsupportedError
+from flow2onnx.readers.in_memory import read_keras_model
+from flow2onnx.readers.keras.config import objects_in, runs_code
 from flow2onnx.readers.keras.containers import check_weights
 from flow2onnx.readers.keras.reader import read_keras_file
 from frozen_graphs import assert_computes, noise
@@ -131,3 +134,38 @@ def test_a_layer_whose_input_never_comes_is_refused(tmp_path, source):
         file.attrs["model_config"] = json.dumps(config)
     with pytest.raises(ModelError, match="layer 'conv' comes from nowhere"):
         read_keras_file(path)
+
+
+def test_outputs_in_an_ordered_dict_keep_their_own_names():
+    x = keras.Input([3], name="x")
+    heads = {"b": keras.layers.ReLU(name="b")(x), "a": keras.layers.Rescaling(2, name="a")(x)}
+    model = read_keras_model(keras.Model(x, OrderedDict(heads)))
+    assert_computes(model, {"x": [[1, -2, 3]]}, {"a": np.float32([[2, -4, 6]]), "b": np.float32([[1, 0, 3]])})
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "is_refused"),
+    [
+        ("InstanceProperty", {"attr_name": "flat_values"}, False),
+        ("InstanceMethod", {"attr_name": "nested_row_lengths"}, False),
+        ("ClassMethod", {"cls_symbol": "RaggedTensor", "method_name": "from_tensor"}, False),
+        ("InstanceProperty", {"attr_name": "graph"}, True),
+        ("ClassMethod", {"cls_symbol": "data.Dataset", "method_name": "from_generator"}, True),
+    ],
+)
+def test_a_layer_of_keras_2_may_use_only_the_members_of_tensors(kind, settings, is_refused):
+    assert runs_code({"class_name": kind, "config": settings}, {}, lambda name: True) == is_refused
+
+
+def test_the_loss_of_an_inner_model_is_checked_as_keras_compiles_that():
+    loss = {"class_name": "__lambda__", "config": {}}
+    inner = {"class_name": "Functional", "config": {}, "compile_config": {"loss": loss}}
+    assert loss not in list(objects_in(inner))
+    assert loss in list(objects_in({"class_name": "Sequential", "config": {"layers": [inner]}}))
+
+
+def test_a_compiled_inner_model_needs_no_flag(tmp_path):
+    inner = keras.Sequential([keras.Input([3]), keras.layers.ReLU()], name="inner")
+    inner.compile("adam", keras.losses.huber, metrics=[keras.metrics.mean_absolute_error, "mse"])
+    model = read_keras_file(save_with(keras, inner, tmp_path / "m.keras"))
+    assert_computes(model, {"x": [[1, -2, 3]]}, {"inner": np.float32([[1, 0, 3]])})

@@ -63,3 +63,9 @@ def test_a_preset_without_keras_hub_names_the_extra(source):
     for name in ("config.json", "task.json"):
         Path("preset", name).write_text("{}")
     assert 'pip install "flow2onnx[hub]"' in refusal(source)
+
+
+def test_a_single_orbax_checkpoint():
+    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+        checkpointer.save(Path("saved").absolute(), {"kernel": X})
+    assert f"restore({str(Path('saved').absolute())!r}," in refusal("saved", code=1)

@@ -81,7 +81,9 @@ def _markers(b: Builder, vocabulary: Vocabulary, feed: Arrays, frequent: Array) 
         return np.zeros(0, int)
     probe, random = Probe(watching(b, watched).builder), np.random.default_rng(0)
     places = ids[:, 1::2].shape
-    candidates = np.r_[:_FIRST_IDS, count - _LAST_IDS : count]
+    candidates = np.r_[
+        count - _LAST_IDS : count, :_FIRST_IDS
+    ]  # if runs are short, the end of this is not tried
     runs = min(-(-len(candidates) // ids[:, 1::2].size), _MOST_RUNS)
     relative_peaks = np.zeros(count)
     for tried in np.resize(candidates, (runs, *places)):

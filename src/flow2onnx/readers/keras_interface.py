@@ -85,11 +85,26 @@ def output_names(model: Any, results: Any, *, output_keys: bool) -> list[str] | 
         for layer in getattr(model, "output_names", None) or map(_layer_name, model.outputs):
             spellings = [layer, *(f"{layer}_{number}" for number in range(1, len(names) + 1))]
             names.append(next(name for name in spellings if name not in names))
-        return names
+        return _in_order_of_keys(model, names) if len(names) > 1 else names
     if flat_keys := keys_of_flat_dict(results):
         return flat_keys
     is_keras_2 = hasattr(model, "save_spec")
     return [f"output_{index + 1}" for index in range(len(keys))] if is_keras_2 else None
+
+
+def _in_order_of_keys(model: Any, names: list[str]) -> list[str]:
+    """Bring the names of `model.outputs` into the order of `keyed_leaves`, in which the results are traced.
+
+    The two differ for an OrderedDict, which Keras 3 flattens in its own order and not by its sorted keys.
+    """
+    if hasattr(model, "add"):  # a sequential model's outputs are those of its last layer
+        return names
+    unused = list(zip(model.outputs, names))
+    ordered = []
+    for _, tensor in keyed_leaves(model.output):
+        index = next((index for index, (output, _) in enumerate(unused) if output is tensor), 0)
+        ordered.append(unused.pop(index)[1])
+    return ordered
 
 
 def keys_of_flat_dict(results: Any) -> list[str] | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from flow2onnx.errors import ModelError, WeightsOnlyError
 
-_ORBAX_FILES = ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt")
+_TREE_FILE = "_METADATA"  # in which Orbax describes a tree of arrays
 _FROM_SAFETENSORS = """\
     weights = safetensors.numpy.load_file({path!r})
     for variable in model.weights:  # a Keras model, built by its own code
@@ -46,16 +46,17 @@ def refuse_folder_of_weights(folder: Path) -> None:
 
 
 def _orbax_checkpoint(folder: Path) -> Path | None:
-    """Return the longest path, at most two levels below `folder`, that holds a file of Orbax, or None.
+    """Return the folder that Orbax restores a tree of arrays from, or None if there is none.
 
-    It is meant to be the folder to restore from: `folder` itself or, if a `CheckpointManager` wrote it,
-    `STEP/ITEM` of the last step.
+    That is `folder` itself or, if a `CheckpointManager` wrote it, `STEP/ITEM`. We take the last step, and of
+    its items one that does not seem to be the optimizer's.
     """
-    found = [
-        file.parent
-        for levels in ("", "*/", "*/*/")
-        for name in _ORBAX_FILES
-        for file in folder.glob(levels + name)
+
+    def preference(item: Path) -> tuple[int, bool]:
+        step = item.parent.name
+        return int(step) if step.isdecimal() else 0, not item.name.startswith("opt")
+
+    trees = [
+        file.parent for levels in ("", "*/", "*/*/") for file in sorted(folder.glob(levels + _TREE_FILE))
     ]
-    # Longer paths come last: the item inside a step, and step 10 after step 9.
-    return max(found, key=lambda path: (len(str(path)), str(path)), default=None)
+    return max(trees, key=preference, default=None)

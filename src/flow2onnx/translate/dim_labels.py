@@ -103,7 +103,8 @@ def _reshaped(node: Node) -> Iterable[DimPair]:
     if node.op != "Reshape" or node[0].known_shape is None:
         return ()
     before, after = ([dim for dim in value.shape if dim != 1] for value in (node[0], node.output))
-    return zip(before, after) if len(before) == len(after) == node[0].rank == 2 else ()
+    is_swapped = before[:1] == after[1:] or before[1:] == after[:1]
+    return zip(before, after) if len(before) == len(after) == node[0].rank == 2 and not is_swapped else ()
 
 
 def _batches_of_one_text(

@@ -1,7 +1,7 @@
 """Writing the files of a source's tokenizer into a folder beside the model: `bert.tokenizer` for `bert.onnx`.
 
-They get a folder of their own, since every tokenizer has the same few names for its files. In that folder,
-only files with such names are ever replaced or removed.
+They get a folder of their own, since every tokenizer has the same few names for its files. Only files with
+such names are ever replaced or removed there, and only if a mark shows that an earlier run has written them.
 """
 
 import os
@@ -11,6 +11,8 @@ from pathlib import Path
 from flow2onnx.errors import UsageError
 from flow2onnx.files import TOKENIZER_FILES, TOKENIZER_SETTINGS, files_matching
 from flow2onnx.writer.atomic_files import Staging, check_place, writing
+
+_MARK = ".flow2onnx"  # an empty file
 
 
 class TokenizerFolder:
@@ -25,6 +27,12 @@ class TokenizerFolder:
             raise UsageError(
                 f"the tokenizer needs the folder {self.path}: choose another name for the output"
             )
+        if self._earlier_files() and not (self.path / _MARK).exists():
+            raise UsageError(
+                f"{self.path} holds a tokenizer that flow2onnx has not written: move it away, or choose"
+                " another name for the output"
+            )
+        contents = {_MARK: b"", **contents}
         for file in [*self._earlier_files(), *(self.path / name for name in contents)]:
             check_place(file, stage.inputs)
         self._staged = {

@@ -38,6 +38,11 @@ _OP_LAYERS = (
     "InstanceProperty",
     "ClassMethod",
 )
+# The members of ragged and sparse tensors that Keras 2 wraps in the last three of those.
+_TENSOR_MEMBERS = re.compile(
+    r"(with_|flat_|with_flat_)?values|(nested_)?(row_[a-z]+|value_rowids)|with_row_splits_dtype|nrows|indices"
+    r"|(bounding|dense)_shape|merge_dims|to_tensor|to_sparse"
+)
 # The names of functions and ops that may touch files, print, or call Python code.
 _OUTSIDE_WORLD = re.compile(
     r"(^|\.)(io|data|raw_ops|summary)\.|file|print|py_?func|numpy_function|save|restore", re.I
@@ -45,10 +50,11 @@ _OUTSIDE_WORLD = re.compile(
 # The modules whose functions a config may name, as for an activation. Keras writes `builtins` as the module
 # of a function that it looks up by name, among the custom objects and its own.
 _MATH_MODULES = re.compile(
-    r"builtins|(tf_)?keras\.(src\.)?(activations|ops|backend|initializers|regularizers)|tensorflow\.python\.ops\.(gen_)?(nn|math|array)"
+    r"builtins|(tf_)?keras\.(src\.)?(activations|ops|backend|initializers|regularizers|losses|metrics)"
+    r"|tensorflow\.python\.ops\.(gen_)?(nn|math|array)"
 )
-# What is under these keys is not checked, at any depth. We load with `compile=False`, so Keras does not build
-# it for the outermost model.
+# We load with `compile=False`, so Keras does not build what the outermost model has under these keys. It does
+# compile a model inside that one.
 _TRAINING_ONLY = ("compile_config", "training_config")
 # The settings that KerasHub's tokenizers take either as their content, or as the name of a file to read.
 _TEXT_OR_FILE = ("merges", "proto", "special_tokens", "language_tokens")
@@ -138,7 +144,8 @@ def objects_in(config: Any) -> Iterator[dict[str, Any]]:
         if isinstance(item, list):
             pending += reversed(item)
         elif isinstance(item, dict):
-            pending += [value for key, value in item.items() if key not in _TRAINING_ONLY]
+            skipped = _TRAINING_ONLY if item is config else ()
+            pending += [value for key, value in item.items() if key not in skipped]
             if isinstance(item.get("class_name"), str):
                 settings = item.get("config")
                 yield {**item, "config": settings if isinstance(settings, dict) else {"value": settings}}
@@ -184,6 +191,12 @@ def runs_code(
         return name_of(item) not in custom and not is_from_other_package(item) and not is_math
     if kind in ("TFOpLambda", "SlicingOpLambda"):
         return bool(_OUTSIDE_WORLD.search(str(function))) or not is_tensor_op(str(function))
+    if kind in ("InstanceMethod", "InstanceProperty"):
+        return not _TENSOR_MEMBERS.fullmatch(str(config.get("attr_name")))
+    if kind == "ClassMethod":
+        return config.get("cls_symbol") != "RaggedTensor" or not str(config.get("method_name")).startswith(
+            "from_"
+        )
     if kind == "TensorFlowOpLayer":
         node = config.get("node_def")
         return not isinstance(node, dict) or bool(_OUTSIDE_WORLD.search(str(node.get("op"))))

@@ -72,8 +72,7 @@ def _specs(model: Any, *, takes_any_image: bool) -> Any:
     is_sequential = hasattr(model, "add")
     nested = model.inputs[0] if len(specs) == 1 and is_sequential else model.input
     if isinstance(nested, Mapping):
-        keys = [key for key, _ in keras_interface.keyed_leaves(nested)]
-        specs = [tf.TensorSpec(spec.shape, spec.dtype, key) for spec, key in zip(specs, keys)]
+        specs = [tf.TensorSpec(x.shape, x.dtype, key) for key, x in keras_interface.keyed_leaves(nested)]
     packed = tf.nest.pack_sequence_as(nested, specs)
     return _with_converted_images(packed, _of_any_size) if takes_any_image else packed
 

@@ -154,6 +154,6 @@ def load_image_converter(preset: Preset) -> Any:
     if preset.is_own:
         config = preset.optional_config("image_converter.json")
         return config and import_framework("keras").saving.deserialize_keras_object(config)
-    with suppress(ValueError, FileNotFoundError):  # there is none for this backbone, or no file of settings
+    with suppress(ValueError, KeyError, FileNotFoundError):  # there is none, or its settings are missing
         return import_framework("keras_hub").layers.ImageConverter.from_preset(os.path.abspath(preset.folder))
     return None

@@ -8,7 +8,6 @@ it.
 Flax is never imported here. If the user has not imported it, there is no module.
 """
 
-import copy
 import functools
 import gc
 import sys
@@ -140,7 +139,16 @@ def _copy_containers(objects: Sequence[Any]) -> None:
     nnx = sys.modules["flax.nnx"]
     for module in [item for _, item in nnx.iter_graph(objects) if isinstance(item, nnx.Module)]:
         attributes = vars(module)
-        attributes |= {key: copy.copy(x) for key, x in attributes.items() if type(x) in (list, dict, set)}
+        attributes |= {key: _with_new_containers(x) for key, x in attributes.items()}
+
+
+def _with_new_containers(value: Any) -> Any:
+    """Copy plain lists, dicts and sets at any depth, but nothing that they hold besides."""
+    if type(value) is dict:
+        return {key: _with_new_containers(item) for key, item in value.items()}
+    if type(value) is list:
+        return [_with_new_containers(item) for item in value]
+    return set(value) if type(value) is set else value
 
 
 def _split_without_records(objects: Sequence[Any]) -> tuple[Any, dict[Any, Any]]:

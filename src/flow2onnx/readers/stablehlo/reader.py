@@ -161,11 +161,12 @@ def _specs(jax: Any, leaves: Sequence[Any], names: Sequence[str], scope: Any) ->
     A first dim of None is `batch`, which all inputs share. Any other None is a size of its own.
     """
     specs = []
-    for leaf, name in zip(leaves, names):
+    stems = _distinct(re.sub(r"\W|^(?=\d)", "_", name) for name in names)
+    for leaf, stem in zip(leaves, stems):
         shape = list(leaf.shape)
         for axis, dim in enumerate(shape):
             if dim is None:
-                symbol = re.sub(r"\W", "_", f"{name}_dim{axis}") if axis else "batch"
+                symbol = f"{stem}_dim{axis}" if axis else "batch"
                 shape[axis] = jax.export.symbolic_shape(symbol, scope=scope)[0]
         dtype = getattr(leaf.dtype, "as_numpy_dtype", leaf.dtype)  # TensorFlow's types have that attribute.
         specs.append(jax.ShapeDtypeStruct(shape, dtype))
