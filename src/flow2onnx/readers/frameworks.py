@@ -114,7 +114,7 @@ def reason_of(error: BaseException) -> str:
     """
     layers = _CALLED_LAYER.findall(str(error))
     while cause := error.__cause__ or error.__context__:
-        if str(cause)[:200] not in str(error):
+        if not str(cause) or str(cause)[:200] not in str(error):
             break
         error = cause
     text = _CALLED_LAYER.sub("", _WRAPPING.sub("", str(error)))

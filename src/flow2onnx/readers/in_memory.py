@@ -68,7 +68,7 @@ def read_keras_model(
         return call(*arguments) if call else model(*arguments, training=False)
 
     concrete = _trace_at_given_sizes_if_needed(predict, specs, inputs)
-    names = [spec.name for spec in flat_specs]
+    names = [getattr(spec, "name", None) or "" for spec in flat_specs]  # a ragged or sparse spec has none
     whole, graph = read_concrete_function(
         concrete,
         names if all(names) else None,

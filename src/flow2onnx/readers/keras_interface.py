@@ -63,7 +63,7 @@ def _nested_as_inputs(model: Any, tensors: Sequence[Any], specs: Sequence[Any], 
     """Put tensors into the structure of a model's symbolic inputs: by name for a dict, or else in order."""
     is_sequential = hasattr(model, "add")
     expected = model.inputs[0] if is_sequential and len(tensors) == 1 else model.input
-    names = [spec.name for spec in nest.flatten(specs)]
+    names = [getattr(spec, "name", None) for spec in nest.flatten(specs)]
     if isinstance(expected, Mapping) and set(names) == set(expected):
         return dict(zip(names, nest.flatten(tensors)))
     return nest.pack_sequence_as(expected, nest.flatten(tensors))

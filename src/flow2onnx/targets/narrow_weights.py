@@ -115,7 +115,7 @@ class _Store:
         later = (each for each in versions("Cast") if each.since > self.b.opset)
         opset = next((each.since for each in later if self.target.supports(each, dtype)), None)
         reason = f"--opset {opset} keeps their size" if opset else "the target cannot read them as they are"
-        self.b.note(f"{dtype} weights are stored as {stored}: {reason}")
+        self.b.note(f"weights that fit {dtype} are stored as {stored}: {reason}")
 
 
 def _holds(dtype: DType, array: Array) -> bool:

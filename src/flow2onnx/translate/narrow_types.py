@@ -171,7 +171,7 @@ def _translate_on_bits(
     given = attrs.pop("operand_dtype", attrs["T"])
     for dtype in (given, *_output_dtypes(node)):
         if is_narrow(dtype) and _is_coarse(dtype):
-            raise UnsupportedError(f"it is not supported on {dtype}; convert to a type of 8 bits or more")
+            raise UnsupportedError(f"it is not supported on {dtype}; cast to a wider type first")
     if is_narrow(given):
         inputs = [_narrowed(b, x, given) if isinstance(x, Value) else x for x in inputs]
     outputs = translate(replace(node, attrs=attrs), inputs)
