@@ -54,6 +54,7 @@ def test_a_tied_embedding_is_stored_once(flags, min_snr, bytes_of_a_block):
     assert tables == [(64, 2, bytes_of_a_block)]
     assert (run.ops["GatherBlockQuantized"], run.ops["MatMulNBits"]) == ((1, 2) if flags else (0, 0))
     assert ratio(*results(IDS)) > min_snr
+    assert run.report["result"]["oldest_releases"] == {"onnxruntime": ["1.23" if flags else "1.20"]}
     assert results(IDS[:0])[0].shape == (0, 7, 64)
 
 

@@ -21,6 +21,8 @@ from commands import graph_def, refusal, run
 from flow2onnx.cli.repository import COMMAND
 from triton_backend import Served
 
+pytestmark = pytest.mark.own_children
+
 X = np.random.default_rng(0).standard_normal([3, 4]).astype(np.float32)
 W = np.random.default_rng(1).standard_normal([4, 2]).astype(np.float32)
 GRAPH = """platform: "tensorflow_graphdef" max_batch_size: 16
@@ -29,8 +31,6 @@ input { name: "x" data_type: TYPE_FP32 dims: [4] } output { name: "y" data_type:
 FAULTS = """
 import os, pathlib, time
 from flow2onnx import tf_op
-
-pytestmark = pytest.mark.own_children
 
 tf_op("Sin", replace=True)(lambda b, x: os.abort())
 tf_op("Cos", replace=True)(lambda b, x: pathlib.Path("hangs").touch() or time.sleep(600))

@@ -124,6 +124,7 @@ class Fault(NamedTuple):
 # an older release, and no rule here avoids the faults of Attention and Loop.
 FAULTS = {
     "Attention": Fault(_caps_masked_scores, NEWEST, "with a soft cap and a mask"),
+    "DequantizeLinear": Fault(lambda node: bool(node.attrs.get("block_size")), "1.20", "in blocks"),
     "Loop": Fault(_stacks_strings, NEWEST, "that stacks strings"),
     "Pad": Fault(_pads_a_pool_with_zeros, NEWEST, "with zeros in front of a pool"),
     "Resize": Fault(_is_cubic_on_channels, "1.23", "in cubic mode"),
