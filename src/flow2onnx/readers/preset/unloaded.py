@@ -38,10 +38,21 @@ def unloaded_weights(model: Any, assigned: dict[int, Any], *, is_own_preset: boo
     """
     expected = model.weights if is_own_preset else _learned_weights(model)
     unloaded = [weight for weight in expected if id(weight) not in assigned]
-    if not unloaded:
-        return []
-    used = _handles_in_use(model)
-    return [weight.path for weight in unloaded if id(weight.value.handle) in used]
+    used = _handles_in_use(model) if unloaded else set()
+    return [weight.path for weight in unloaded if id(weight.value.handle) in used] + _copied_weights(model)
+
+
+def _copied_weights(model: Any) -> list[str]:
+    """Return the path of each matrix of which a functional model holds a copy from before the loading.
+
+    An op on a variable alone is computed at once as the model is built, and its result becomes a constant.
+    So a head such as `x @ transpose(embeddings)`, which Gemma 3n has, keeps the random values for good.
+    """
+    tf = import_framework("tensorflow")
+    nodes = [node for nodes in getattr(model, "_nodes_by_depth", {}).values() for node in nodes]
+    arguments = tf.nest.flatten([(node.arguments.args, node.arguments.kwargs) for node in nodes])
+    shapes = [sorted(x.shape) for x in arguments if isinstance(x, tf.Tensor) and x.dtype.is_floating]
+    return [weight.path for weight in model.weights if weight.ndim == 2 and sorted(weight.shape) in shapes]
 
 
 def _learned_weights(model: Any) -> list[Any]:
