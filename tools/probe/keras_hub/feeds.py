@@ -29,7 +29,9 @@ _ITEM_SHAPES = {
 def feed_for(model: keras.Model) -> Arrays:
     """Return an array for each input of a functional model, by the name that it has in the ONNX file."""
     rng = np.random.default_rng(0)
-    tensors = model.input if isinstance(model.input, dict) else {model.input.name: model.input}
+    tensors = model.input
+    if not isinstance(tensors, dict):
+        tensors = {tensor.name: tensor for tensor in keras.tree.flatten(tensors)}
     feed = {name: _drawn(name, tensor, rng).astype(tensor.dtype) for name, tensor in tensors.items()}
     if "pixel_position_ids" in feed:
         feed |= _patches_with_positions(rng)

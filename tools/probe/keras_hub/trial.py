@@ -123,7 +123,7 @@ class Trial:
         """Run a model as `predict` does, which for a detector includes its decoder."""
         inputs = {name: tf.constant(array) for name, array in self._feed.items()}
         if not isinstance(model.input, dict):
-            (inputs,) = inputs.values()
+            inputs = keras.tree.pack_sequence_as(model.input, list(inputs.values()))
         # A detector runs as a graph, since in eager mode its suppression keeps other boxes than in `predict`.
         is_detector = isinstance(model, keras_hub.models.ObjectDetector)
         outputs = (tf.function(model.predict_step) if is_detector else model.predict_step)(inputs)
