@@ -34,6 +34,8 @@ import time
 import flow2onnx
 from flow2onnx.runtimes import onnxruntime
 
+pytestmark = pytest.mark.own_children
+
 NAME = "Chip"
 library = onnxruntime.library
 version = lambda: "1.0"
@@ -54,8 +56,6 @@ flow2onnx.register_target(flow2onnx.Target("chip", runners=("chip",)))
 WATCH_IN_WORKER = """
 import os
 import held_files
-
-pytestmark = pytest.mark.own_children
 
 if os.getpid() != {tests}:
     held_files.watch({log!r})
