@@ -103,3 +103,16 @@ def test_rounding_errors_cancel_on_inputs_that_are_alike(kernel, attrs):
     nearest = quantize(exact, 0)
     error = np.linalg.norm(convolved(ours.steps * ours.broadcast_scale, bias) - convolved(exact))
     assert error < np.linalg.norm(convolved(nearest.steps * nearest.broadcast_scale) - convolved(exact)) / 2
+
+
+@pytest.mark.parametrize(("kernel", "groups"), [((4, 8, 1, 1), 1), ((4, 4, 3, 3), 2), ((4, 8, 5, 5), 1)])
+def test_moments_that_are_stretched_afterwards_are_those_of_the_stretched_input(kernel, groups):
+    b = built(lambda b, x: b.op("Conv", x, weights(*kernel), group=groups), SHAPE)
+    before, afterwards = (InputStatistics(b.model.graph.nodes[-1]) for _ in range(2))
+    images, factors = noise(32, 8, 8, 8) + 1, 1 / GAINS.reshape(8, 1, 1)
+    before.add(images * factors)
+    afterwards.add(images)
+    afterwards.stretch(factors)
+    np.testing.assert_allclose(afterwards.means, before.means, rtol=1e-4)
+    rows = 20 * noise(groups, 16, before.means.shape[1], seed=3)
+    assert (afterwards.rounded(rows) == before.rounded(rows)).mean() > 0.99

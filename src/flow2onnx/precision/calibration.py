@@ -4,22 +4,23 @@ onnxruntime only runs the model. Its own calibrator is not used, because that me
 from release to release, and the file should not depend on which one is installed.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from flow2onnx.builder import Builder
-from flow2onnx.builder.clone import Clone
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import FLOAT32, Array
 from flow2onnx.precision.probe import Probe
-from flow2onnx.precision.scheme import watch_name
+from flow2onnx.precision.scheme import watch_name, watching
 from flow2onnx.precision.tails import Tail, estimate_tail
 from flow2onnx.runtimes import Arrays
 
 _LARGEST_END = float(np.finfo(FLOAT32).max) / 2  # so that the width of a range is a float32 too
+
+OnOutputs = Callable[[int, Arrays], object]  # takes the position of a feed, and the model's outputs for it
 
 
 class Range(NamedTuple):
@@ -97,36 +98,46 @@ def has_channels(value: Value) -> bool:
     return len(value.known_shape or ()) > 1 and isinstance(value.shape[1], int)
 
 
-def measure_ranges(
-    b: Builder, tensors: Sequence[Value], feeds: Iterable[Arrays], groups: Iterable[int]
-) -> dict[Value, Seen]:
-    """Return each tensor's range on each group of feeds.
-
-    A feed is the inputs of one run, and `groups` holds the number of each feed's group. The groups' ranges
-    are kept apart, since `tails.py` estimates from their differences how far new inputs may go.
-
-    Every range is widened to include 0, which a quantized tensor must be able to hold. A tensor whose range
-    is too wide for float32 is left out.
-    """
-    clone, names = Clone(b), [watch_name(index) for index in range(len(tensors))]
-    for name, value in zip(names, tensors):
-        clone.builder.output(clone.values[value], name)
-    probe = Probe(clone.builder)
-    ranges: dict[Value, dict[int, Range]] = {value: {} for value in tensors}
-    sizes: list[int] = []  # of the tensors, on the first feed
-    calls = 0
-    for feed, group in zip(feeds, groups):
+def run_watching(
+    b: Builder, tensors: Sequence[Value], feeds: Iterable[Arrays], on_outputs: OnOutputs
+) -> Iterator[dict[Value, Array]]:
+    """Run the model on each feed, and yield these tensors. `on_outputs` is given the model's own outputs."""
+    probe = Probe(watching(b, tensors).builder)
+    for index, feed in enumerate(feeds):
         arrays = probe.run(feed)
-        sizes = sizes or [arrays[name].size for name in names]
-        calls += 1
-        for name, (value, by_group) in zip(names, ranges.items()):
-            seen = _range_of(arrays.pop(name), per_channel=has_channels(value))
+        watched = {value: arrays.pop(watch_name(place)) for place, value in enumerate(tensors)}
+        on_outputs(index, arrays)
+        yield watched
+        watched.clear()  # so that the tensors of two runs are never in memory together
+
+
+class Ranges:
+    """Collects the range of each of some tensors, on each group of runs.
+
+    The groups' ranges are kept apart, since `tails.py` estimates from their differences how far new inputs
+    may go. Every range is widened to include 0, which a quantized tensor must be able to hold.
+    """
+
+    def __init__(self, tensors: Iterable[Value]) -> None:
+        self._by_group: dict[Value, dict[int, Range]] = {value: {} for value in tensors}
+        self._sizes: list[int] = []  # of the tensors, in the first run
+        self._runs = 0
+
+    def add(self, arrays: Mapping[Value, Array], group: int) -> None:
+        """Add the tensors of one run."""
+        self._sizes = self._sizes or [arrays[value].size for value in self._by_group]
+        self._runs += 1
+        for value, by_group in self._by_group.items():
+            seen = _range_of(arrays[value], per_channel=has_channels(value))
             by_group[group] = _joined([by_group.get(group, seen), seen])
-    found = {
-        value: Seen(list(by_group.values()), max(size, 1) * calls)
-        for (value, by_group), size in zip(ranges.items(), sizes)
-    }
-    return {value: each for value, each in found.items() if np.abs(each.range).max() < _LARGEST_END}
+
+    def seen(self) -> dict[Value, Seen]:
+        """Return what was seen of each tensor. One whose range is too wide for float32 is left out."""
+        found = {
+            value: Seen(list(by_group.values()), max(size, 1) * self._runs)
+            for (value, by_group), size in zip(self._by_group.items(), self._sizes)
+        }
+        return {value: each for value, each in found.items() if np.abs(each.range).max() < _LARGEST_END}
 
 
 def _range_of(array: Array, *, per_channel: bool) -> Range:

@@ -11,6 +11,7 @@ from pathlib import Path
 from flow2onnx.errors import UsageError
 from flow2onnx.options import Progress
 from flow2onnx.precision.baseline import Baseline
+from flow2onnx.precision.kept_outputs import KeptOutputs
 from flow2onnx.precision.sample_files import SampleFiles
 from flow2onnx.runtimes.errors import RunError
 from flow2onnx.verify import Check, Status, Verdict
@@ -26,10 +27,14 @@ def verify_on_all_batches(
     baseline: Baseline,
     targets: Sequence[TargetFile],
     files: SampleFiles,
+    of_the_source: KeptOutputs,
     progress: Progress,
 ) -> Verdict:
-    """Return the verdict on `file`. `check` must have been given the first batch as its sample inputs."""
-    suspects = _suspect_batches(check, file, baseline, files, progress)
+    """Return the verdict on `file`. `check` must have been given the first batch as its sample inputs.
+
+    The source's outputs go into `of_the_source`.
+    """
+    suspects = _suspect_batches(check, file, baseline, files, of_the_source, progress)
     evenly_spaced = range(len(files))[:: math.ceil(len(files) / _AT_A_TIME)]
 
     def verify(start: int, targets: Sequence[TargetFile]) -> Verdict:
@@ -47,7 +52,12 @@ def verify_on_all_batches(
 
 
 def _suspect_batches(
-    check: Check, file: Path, baseline: Baseline, files: SampleFiles, progress: Progress
+    check: Check,
+    file: Path,
+    baseline: Baseline,
+    files: SampleFiles,
+    of_the_source: KeptOutputs,
+    progress: Progress,
 ) -> list[int]:
     """Return the numbers of the batches on which the file is past the tolerance, the worst first.
 
@@ -70,6 +80,7 @@ def _suspect_batches(
                 f"{check.reference.name} fails on batch {number + 1} of {len(files)} of the sample inputs"
                 f" ({error}): leave that one out"
             ) from error
+        of_the_source.keep(number, expected)
         try:
             actual = run_file(batch.feed)
         except RunError:

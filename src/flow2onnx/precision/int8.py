@@ -13,7 +13,14 @@ import numpy as np
 from flow2onnx.builder import Builder
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import FLOAT32, Array
-from flow2onnx.precision.calibration import Quantization, measure_ranges, quantization_for
+from flow2onnx.precision.calibration import (
+    OnOutputs,
+    Quantization,
+    Ranges,
+    Seen,
+    quantization_for,
+    run_watching,
+)
 from flow2onnx.precision.equalization import before_pools, channel_factors
 from flow2onnx.precision.growth import NO_GROWTH, Growth
 from flow2onnx.precision.int8_layers import (
@@ -26,8 +33,7 @@ from flow2onnx.precision.int8_layers import (
 )
 from flow2onnx.precision.int8_parameters import Surroundings, bias_fits, parameters, parameters_with
 from flow2onnx.precision.measurement import MOST_GROUPS
-from flow2onnx.precision.probe import Probe
-from flow2onnx.precision.scheme import Scheme, rewritten, stored, watch_name, watching
+from flow2onnx.precision.scheme import Scheme, rewritten, stored
 from flow2onnx.precision.weight_rounding import InputStatistics
 from flow2onnx.precision.weights import NONE_SHARED, Int8Weights, Quantized, SharedForm, channel_axis
 from flow2onnx.rewrite import Rules
@@ -41,10 +47,10 @@ class Int8(Scheme):
     Weights that no such kernel takes are only stored in 8 bits. Those are embeddings, for example, and the
     weights of a layer whose input can grow beyond any calibrated range (growth.py).
 
-    `feeds` are the calibration batches. They are iterated twice: for the ranges of the tensors, and for the
-    statistics by which the weights are rounded. `groups` puts each batch into a numbered group, since the
-    extremes of the groups tell how far new inputs will exceed a range (tails.py). A weight in `shared` is
-    used in the form that it has there.
+    `feeds` are the calibration batches. One run on each gives the ranges of the tensors, the statistics by
+    which the weights are rounded, and the outputs for `on_outputs`. `groups` puts each batch into a numbered
+    group, since the extremes of the groups tell how far new inputs will exceed a range (tails.py). A weight
+    in `shared` is used in the form that it has there.
     """
 
     def __init__(
@@ -55,6 +61,7 @@ class Int8(Scheme):
         growth: Growth = NO_GROWTH,
         groups: Sequence[int] = range(MOST_GROUPS),
         shared: Mapping[Value, SharedForm] = NONE_SHARED,
+        on_outputs: OnOutputs = lambda *_: None,
     ) -> None:
         super().__init__(b)
         self._is_symmetric = target.symmetric_int8
@@ -71,7 +78,10 @@ class Int8(Scheme):
 
         # Calibrate. A layer with a tensor whose range cannot be covered does not run on integers.
         tensors = list(dict.fromkeys(value for layer in candidates for value in self._tensors(layer)))
-        seen = measure_ranges(b, tensors, feeds, cycle(groups)) if tensors else {}
+        self._inputs = {
+            node: InputStatistics(node) for node in map(main_node, candidates) if node.op in WEIGHTED
+        }
+        seen = self._calibrate(tensors, feeds, groups, on_outputs) if tensors else {}
         ranges = {value: each.range for value, each in seen.items()}
         integer = [layer for layer in candidates if all(value in ranges for value in self._tensors(layer))]
         factors = channel_factors(
@@ -82,11 +92,9 @@ class Int8(Scheme):
             for value, each in seen.items()
         }
         integer = [layer for layer in integer if self._has_room_for_its_bias(main_node(layer))]
-        self._inputs = {
-            node: InputStatistics(node) for node in map(main_node, integer) if node.op in WEIGHTED
-        }
-        if self._inputs:
-            self._observe(feeds)
+        for node in self._inputs.keys() & map(main_node, integer):
+            if (of_the_input := self._quantization(node[0]).factors) is not None:
+                self._inputs[node].stretch(of_the_input)
 
         self._integer = set(integer)
         storing = set(self._weights_only.layers) - set(map(main_node, integer))
@@ -98,13 +106,17 @@ class Int8(Scheme):
             return True
         return bias_fits(node, self._given[node], self._quantization(node[0]).scale)
 
-    def _observe(self, feeds: Iterable[Arrays]) -> None:
-        """Collect the statistics of each product's input, by which its weights will be rounded."""
-        probe = Probe(watching(self.original, [product[0] for product in self._inputs]).builder)
-        for arrays in map(probe.run, feeds):
-            for index, (product, statistics) in enumerate(self._inputs.items()):
-                array, factors = arrays[watch_name(index)], self._quantization(product[0]).factors
-                statistics.add(array if factors is None else array * factors)
+    def _calibrate(
+        self, tensors: Sequence[Value], feeds: Iterable[Arrays], groups: Sequence[int], on_outputs: OnOutputs
+    ) -> dict[Value, Seen]:
+        """Return the ranges of these tensors, and collect the statistics of each product's input."""
+        ranges = Ranges(tensors)
+        watched = list(dict.fromkeys([*tensors, *(product[0] for product in self._inputs)]))
+        for arrays, group in zip(run_watching(self.original, watched, feeds, on_outputs), cycle(groups)):
+            ranges.add(arrays, group)
+            for product, statistics in self._inputs.items():
+                statistics.add(arrays[product[0]])
+        return ranges.seen()
 
     def main_node(self, layer: Node) -> Node:
         return main_node(layer)

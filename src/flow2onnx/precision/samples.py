@@ -22,6 +22,7 @@ from flow2onnx.precision.baseline import Baseline, inputs_for_the_file, outputs_
 from flow2onnx.precision.calls import Call, Interface
 from flow2onnx.precision.float32_check import verify_on_all_batches
 from flow2onnx.precision.generated_samples import Generated, generate_samples
+from flow2onnx.precision.kept_outputs import KeptOutputs
 from flow2onnx.precision.masks import Masks
 from flow2onnx.precision.measurement import FEWEST_SAMPLES, MOST_GROUPS
 from flow2onnx.precision.sample_files import Batch, SampleFiles
@@ -84,6 +85,7 @@ class Samples:
         self._run_source: Run | None = None
         self._boundary = baseline.boundary  # how the file renames and transposes inputs and outputs
         self._counts: dict[int, int] = {}  # the samples in each batch that was read
+        self._of_the_source, self._of_the_file = KeptOutputs(), KeptOutputs()
         self.has_state = bool(plain.interface.states)
         self.verdict: Verdict | None = None
         self.reference = "the float32 file"
@@ -118,7 +120,7 @@ class Samples:
             targets = target_files(self._runtimes, path)
             if self._files:
                 self.verdict = verify_on_all_batches(
-                    check, path, baseline, targets, self._files, self._progress
+                    check, path, baseline, targets, self._files, self._of_the_source, self._progress
                 )
             else:
                 self.verdict = check.run(
@@ -220,6 +222,14 @@ class Samples:
         if with_extremes:
             yield from map(self._for_the_file, self._generated.extreme)
 
+    def keep_outputs(self, position: int, outputs: Arrays) -> None:
+        """Take the float32 file's outputs for one of `calibration_feeds`, which saves running it again.
+
+        They are of no use if inner tensors are measured beside them, as those behind labels are.
+        """
+        if position < len(self.calibration) and not (self.has_state or self._plain.has_labels):
+            self._of_the_file.keep(self.calibration[position], outputs)
+
     def calibration_calls(self, masks: Masks, most: int | None = None) -> Iterator[Call]:
         """Yield calls for the calibration batches, which expect the outputs of the float32 file.
 
@@ -236,13 +246,16 @@ class Samples:
         A judged batch expects the source's outputs, if the source was verified and has no state. The float32
         file gives all other expected values, among them the inner tensors, which the source does not return.
         """
-        for step in self._steps(self.judged):
-            yield self._call(self._with_outputs_of_the_source(step), masks)
+        for number, step in zip(cycle(self.judged), self._steps(self.judged)):
+            yield self._call(self._with_outputs_of_the_source(step, number), masks)
         for feed in self._generated.extreme:
             yield self._call(self._step(feed, {}, None), masks)
 
-    def _with_outputs_of_the_source(self, step: _Step) -> _Step:
-        theirs = outputs_for_the_file(self._run_source(step.feed), self._boundary) if self._run_source else {}
+    def _with_outputs_of_the_source(self, step: _Step, number: int) -> _Step:
+        if not self._run_source:
+            return step
+        outputs = self._of_the_source.get(number) or self._run_source(step.feed)
+        theirs = outputs_for_the_file(outputs, self._boundary)
         return step._replace(outputs={name: theirs.get(name, ours) for name, ours in step.outputs.items()})
 
     def _call(self, step: _Step, masks: Masks) -> Call:
@@ -255,13 +268,16 @@ class Samples:
         groups, state = self.groups(numbers), Arrays()
         feeds = (feed for _ in range(len(groups) // len(numbers)) for feed in self._batches(numbers))
         for feed, group, number in zip(feeds, groups, cycle(numbers)):
+            kept = self._of_the_file.get(number)
             try:
-                step = self._step(feed, state, group)
+                step = _Step(feed, state, kept, group) if kept else self._step(feed, state, group)
             except RunError as error:
                 raise UsageError(
                     f"the model fails on batch {number + 1} of {len(self)} of the samples ({error}):"
                     " leave that one out"
                 ) from error
+            if not self.has_state:
+                self._of_the_file.keep(number, step.outputs)
             state = self._plain.interface.next_state(step.outputs)
             yield step
 

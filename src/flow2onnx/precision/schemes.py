@@ -65,7 +65,8 @@ def make_scheme(judge: Judge, prepared: Prepared, shared: SharedWeights) -> Sche
             return Int8Dynamic(b, target, ordinary, growth, shared.forms, fits_rounding=samples.holds_out)
         case "int4-weights":
             return Int4Weights(b, target, ordinary, growth, shared.constants, fits_rounding=samples.holds_out)
-    return Int8(b, target, feeds, growth, samples.groups(samples.calibration), shared.forms)
+    groups = samples.groups(samples.calibration)
+    return Int8(b, target, feeds, growth, groups, shared.forms, samples.keep_outputs)
 
 
 class _Repeatable:

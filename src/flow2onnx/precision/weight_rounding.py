@@ -43,8 +43,20 @@ class InputStatistics:
             return
         blocks = _in_blocks(rows)
         self.count += rows.shape[1]
-        self._sums = self._sums + rows.sum(axis=1)
-        self._products = self._products + blocks @ blocks.swapaxes(-1, -2)
+        with np.errstate(over="ignore", invalid="ignore"):  # calibration leaves out a tensor that is so large
+            products = blocks @ blocks.swapaxes(-1, -2)
+            products += self._products
+            self._sums, self._products = self._sums + rows.sum(axis=1), products
+
+    def stretch(self, factors: Array) -> None:
+        """Change the moments to those of a convolution's input whose channels are multiplied by `factors`."""
+        if self.count:
+            groups, length = self._sums.shape
+            by_group = factors.reshape(groups, -1)
+            by_input = np.tile(by_group, length // by_group.shape[1])
+            columns = _in_blocks(by_input[:, None])
+            self._sums = self._sums * by_input
+            self._products = self._products * columns * columns.swapaxes(-1, -2)
 
     def _draw(self, count: int, length: int) -> Array:
         """Return the indices of a random few among `count` rows of this length."""
