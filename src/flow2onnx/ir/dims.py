@@ -81,6 +81,8 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expr):
             return NotImplemented
+        if other == 0:
+            return self
         terms = dict(self.terms)
         for atoms, coefficient in _terms(other).items():
             terms[atoms] = terms.get(atoms, 0) + coefficient
@@ -90,6 +92,8 @@ class Expr:
         """Multiply the polynomials out. A result with too many terms becomes one opaque atom instead."""
         if not isinstance(other, int | Expr):
             return NotImplemented
+        if other == 1:
+            return self
         terms: _Terms = {}
         for left, left_coefficient in self.terms.items():
             for right, right_coefficient in _terms(other).items():
@@ -312,6 +316,8 @@ def divide_exactly(a: Dim, b: Dim) -> Dim | None:
     """
     if b == 0:
         return None
+    if b == 1:
+        return a
     divisor_atoms = max(_terms(b), key=_term_order)
     divisor_coefficient = _terms(b)[divisor_atoms]
     quotient: Dim = 0

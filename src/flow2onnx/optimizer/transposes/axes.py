@@ -19,6 +19,7 @@ h from w, because a Reshape can only merge neighbouring axes.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from flow2onnx.builder import Builder
@@ -30,6 +31,7 @@ Order: TypeAlias = tuple[int, ...]  # all the labels of one op, outermost first
 OrderTest: TypeAlias = Callable[[Order], bool]
 
 
+@lru_cache(4096)  # a plan asks for the same few again and again
 def permutation(labels: Labels, order: Order) -> Perm:
     """Return the `perm` of the Transpose that brings a tensor with these labels into `order`.
 

@@ -77,7 +77,7 @@ class Port:
         A Relu that reads an NCHW tensor through the Transpose (0, 2, 3, 1) needs just that layout in the
         order (0, 1, 2, 3). In the order (0, 3, 1, 2) it needs (0, 1, 2, 3): the tensor as it is.
         """
-        return tuple(self.through[axis] for axis in permutation(self.labels, order))
+        return tuple(map(self.through.__getitem__, permutation(self.labels, order)))
 
 
 @dataclass(eq=False)

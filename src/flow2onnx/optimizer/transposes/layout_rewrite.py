@@ -18,7 +18,7 @@ from flow2onnx.optimizer.transposes.axes import AxisMap, Order, PermutedOp, perm
 from flow2onnx.optimizer.transposes.cancellation import merge_transposes
 from flow2onnx.optimizer.transposes.layout_cost import Site
 from flow2onnx.rewrite import ANY_OP, Rules
-from flow2onnx.rewrite.patterns import Perm, inverse
+from flow2onnx.rewrite.patterns import Perm, behind_transposes, inverse
 
 
 def apply_plan(b: Builder, sites: list[Site]) -> None:
@@ -51,7 +51,7 @@ def _permute_op(b: Builder, node: Node, axes: AxisMap, order: Order) -> list[Val
     """Build `node` in `order`, and return its results transposed back, so that they can replace the old."""
     inputs = list(node.inputs)
     for index, labels in axes.inputs.items():
-        inputs[index] = b.transpose(node[index], permutation(labels, order))
+        inputs[index] = _transposed(b, node[index], permutation(labels, order))
     input_perm = permutation(axes.inputs.get(0, ()), order)
     output_perms = [permutation(labels, order) for labels in axes.outputs]
     op = PermutedOp(b, node, inputs, dict(node.attrs), order, input_perm, output_perms[0])
@@ -65,6 +65,13 @@ def _permute_op(b: Builder, node: Node, axes: AxisMap, order: Order) -> list[Val
         b.assume(new, [old.shape[axis] for axis in perm])
         restored.append(b.transpose(new, inverse(perm)))
     return restored
+
+
+def _transposed(b: Builder, value: Value, perm: Perm) -> Value:
+    """Transpose a value. Mostly that undoes the Transpose before it, and then no node is built to cancel."""
+    source, earlier = behind_transposes(value)
+    is_undone = all(earlier[axis] == place for place, axis in enumerate(perm))
+    return source if is_undone else b.transpose(value, perm)
 
 
 def _permute_control_flow(b: Builder, sites: list[Site]) -> None:
