@@ -210,3 +210,28 @@ def test_wrong_inputs_of_the_users(arrays, message):
     np.savez("in.npz", **arrays)
     with pytest.raises(UsageError, match=message):
         UserFeeds(Path("in.npz"), SPECS).feed(0)
+
+
+def voice(divide):
+    """Repeats each token's embedding for as long as the model predicts."""
+    table, predictor = tf.constant(noise(1100, 1024)), tf.constant(noise(1024, 1) / 32)
+
+    def speak(ids, speed):
+        tokens = tf.gather(table, ids[0])
+        lengths = tf.round(tf.clip_by_value(divide(9 * tf.sigmoid(tokens @ predictor), speed), 1, 50))
+        frames = tf.range(tf.reduce_sum(lengths))
+        return tf.cast(frames[:, None] < tf.cumsum(lengths[:, 0]), tf.float32) @ tokens[:, :2]
+
+    specs = tf.TensorSpec([1, None], tf.int32), tf.TensorSpec([1])
+    return feeds(speak, *specs, count=2, with_edge_cases=True)
+
+
+def test_a_large_voice_gets_short_texts_and_a_long_one_that_it_speaks_fast():
+    texts, speeds = voice(lambda lengths, speed: lengths / speed)
+    assert [text.size for text in texts] == [11, 8, 128]
+    assert [round(speed.item() / 2) for speed in speeds[:2]] == [1, 1] and speeds[2] >= 8
+
+
+def test_a_divisor_of_a_constant_is_no_speed():
+    texts, _ = voice(lambda lengths, speed: lengths * (2 / speed))
+    assert texts[0].size == 45

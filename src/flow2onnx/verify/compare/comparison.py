@@ -282,7 +282,7 @@ class Comparison:
             if allowance >= largest_magnitude(sample.expected[name]) / 2:
                 leaping.append(name)
         if leaping and self.target_label is None:
-            found = self.locate(self._failure(sample, leaping))
+            found = self.locate(self._failure(sample, leaping)._replace(only_in_translation=True))
             if isinstance(found, Ambiguity):
                 return self._with_ties_as_in_file(sample, found)
         return sample
@@ -339,7 +339,7 @@ class Comparison:
         if not off:
             return None
         self._has_checked_ops = True
-        found = self.locate(strict._failure(sample, off))
+        found = self.locate(strict._failure(sample, off)._replace(only_in_translation=True))
         if isinstance(found, Cause) and found.kind == CauseKind.HANDLER:
             return _mismatch(off, sample, found)
         return None

@@ -20,6 +20,8 @@ class Failure(NamedTuple):
     outputs: list[str]  # The names of the outputs that are off.
     is_right: Callable[[Arrays], bool]  # Tells whether the outputs of another model would pass on the sample.
     reference: Reference | None = None  # What gave the expected outputs, if not the source itself.
+    # Whether only a wrong handler or a tie is asked for. The search then leaves the optimizer's passes alone.
+    only_in_translation: bool = False
 
 
 class Ambiguity(NamedTuple):

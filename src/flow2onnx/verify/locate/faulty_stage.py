@@ -55,6 +55,9 @@ class StageSearch:
         Without `replay`, no stage can run again. The result is then None, unless onnxruntime's optimizer is
         at fault.
         """
+        only_in_translation = self.failure.only_in_translation
+        if only_in_translation and onnx_original(self.reference.graph.model) is not None:
+            return None  # An ONNX model is not translated.
         if self._runs_right(model, self.boundary):
             return Cause(
                 CauseKind.ONNXRUNTIME,
@@ -69,6 +72,8 @@ class StageSearch:
 
         if is_wrong_after(0):
             return self._blame_translation(replay)
+        if only_in_translation:
+            return None
         # Find the fewest passes after which the graph is wrong. If it never is, that is one more than all.
         all_passes = len(replay.pass_names)
         pass_count = bisect.bisect_left(range(all_passes + 1), True, lo=1, key=is_wrong_after)

@@ -103,6 +103,9 @@ def of_realistic_sizes(sampler: Sampler, is_light: bool, rng: Generator) -> Iter
     specs, plan = sampler.specs, sampler.accepted[0].plan
     if any(spec.has_role(Role.IMAGE, Role.PIXELS, Role.SUMMED) for spec in specs):
         plan = plan._replace(shared_style=Style.PHOTO)
+    if sampler.is_large:  # At a high speed, a long text still makes only seconds of sound.
+        styles = (Style.FASTEST if style is Style.FAST else style for style in plan.own_styles)
+        plan = plan._replace(own_styles=tuple(styles))
     takes_photos = any(sizes.dynamic_axis_count(spec) == 2 for spec in specs)
     growth = _outputs_per_input(sampler)
 

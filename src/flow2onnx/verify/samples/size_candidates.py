@@ -24,7 +24,7 @@ from flow2onnx.verify.samples.sizes import (
     fill,
     takes_signal,
 )
-from flow2onnx.verify.samples.spec import InputSpec, Shapes
+from flow2onnx.verify.samples.spec import InputSpec, Role, Shapes
 
 SAMPLES_WITH_NEW_SIZES = 3
 _SMALL_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16)
@@ -130,8 +130,11 @@ def _preferred_sizes(specs: Sequence[InputSpec], number: int, is_large: bool) ->
     """Choose the sizes to try first. Odd sizes show faults of padding, and unequal ones swapped axes.
 
     A large model is likely a deep one, whose strides would leave nothing of a small image or a short sound.
+    A voice makes thousands of values of each token, so a few tokens are long in most of its layers.
     """
     rank = _highest_rank(specs)
+    if is_large and any(spec.has_role(Role.SPEED) for spec in specs):
+        return ((11, 18, 7), (8, 15, 8), (6, 5, 3))[number]
     if takes_signal(specs):
         lengths = (16001, 4000, 700) if is_large and rank < 2 else (403, 128, 9)
         return [lengths[number]]

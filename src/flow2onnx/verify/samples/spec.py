@@ -24,7 +24,8 @@ class Role(Enum):
     KEEP_MASK = auto()  # It masks scores, and 1 keeps a position: scores + (1 - x) * -1e9.
     DROP_MASK = auto()  # It masks scores, and 1 drops a position: scores + x * -1e9.
     BOXES = auto()  # It holds the boxes of a non-max suppression.
-    SETS_SIZES = auto()  # It is a float scalar from which sizes or a number of iterations are computed.
+    SETS_SIZES = auto()  # It is a single float from which sizes or a number of iterations are computed.
+    SPEED = auto()  # It is such a float, and divides lengths that the model predicts, as those of phonemes.
 
     # These make some values likelier than others.
     FRACTIONS = auto()  # It lies between 0 and 1, as scores and normalized coordinates do.

@@ -26,6 +26,8 @@ class Style(Enum):
     # A float scalar that sets the sizes of tensors.
     SIDE_LENGTH = auto()  # Such as the smallest face that a detector looks for.
     RATIO = auto()  # Such as the factor between two levels of an image pyramid.
+    FAST = auto()  # A speed of about 2, which keeps a generated sound short, while its lengths still vary.
+    FASTEST = auto()  # A speed of about 10, for a long input.
 
     # Integers of a form that the graph asks for.
     INDICES = auto()  # Rows of a table, with many zeros and with the last row.
@@ -85,6 +87,8 @@ def own_styles(spec: InputSpec, all_specs: Sequence[InputSpec]) -> list[Style]:
     graph misled us.
     """
     if spec.dtype.kind == "f":
+        if spec.has_role(Role.SPEED):
+            return [Style.FAST, Style.RATIO, Style.POSITIVE, Style.LARGER]
         if spec.has_role(Role.SETS_SIZES):
             likeliest = Style.SIDE_LENGTH if spec.has_role(Role.DIVISOR) else Style.RATIO
             return [likeliest, Style.RATIO, Style.POSITIVE, Style.LARGER]

@@ -12,7 +12,12 @@ from flow2onnx.verify.samples.styles import INTEGER_RANGES, Style
 
 _NOISE_SCALES = {Style.NORMAL: 1, Style.LARGE: 8, Style.SMALL: 0.02}
 _DATA_STYLES = {*_NOISE_SCALES, Style.UNIT, Style.TEXTURE, Style.PIXELS, Style.PHOTO}
-_SIZE_SETTER_RANGES = {Style.SIDE_LENGTH: (16, 40), Style.RATIO: (0.5, 0.8)}
+_SIZE_SETTER_RANGES = {
+    Style.SIDE_LENGTH: (16, 40),
+    Style.RATIO: (0.5, 0.8),
+    Style.FAST: (1.8, 2.6),
+    Style.FASTEST: (8, 12),
+}
 _DEFAULT_INDEX_LIMIT = 6
 _SHARE_OF_KNOWN_KEYS = 0.8  # The rest are not in the table, so that the default value is checked too.
 _WORDS = ("the", "Quick", "brown", "fox", "naïve", "42")

@@ -14,7 +14,7 @@ from flow2onnx.readers.signatures import is_text_op
 from flow2onnx.source.graph import SourceInput, SourceModel
 from flow2onnx.verify.samples.hints.comparisons import MOST_THRESHOLDS, compared_sizes, thresholds_of
 from flow2onnx.verify.samples.hints.lookups import add_lookup, table_keys
-from flow2onnx.verify.samples.hints.roles import roles_of, sets_sizes
+from flow2onnx.verify.samples.hints.roles import divides_a_prediction, roles_of, sets_sizes
 from flow2onnx.verify.samples.hints.uses import Uses
 from flow2onnx.verify.samples.hints.zeros import ZeroPaths
 from flow2onnx.verify.samples.spec import Hint, Role
@@ -47,8 +47,11 @@ def _hint(uses: Uses, zero_paths: ZeroPaths, source_input: SourceInput) -> Hint:
             add_lookup(hint, uses, use, is_text)
 
     hint.roles.update(zero_paths.roles(ref.node))
-    if source_input.dtype.kind == "f" and source_input.shape == () and sets_sizes(uses, ref):
-        hint.roles.add(Role.SETS_SIZES)
+    if source_input.dtype.kind == "f" and source_input.shape in ((), (1,)) and sets_sizes(uses, ref):
+        if any(divides_a_prediction(uses, use) for use in all_uses):
+            hint.roles |= {Role.SETS_SIZES, Role.SPEED}
+        elif source_input.shape == ():
+            hint.roles.add(Role.SETS_SIZES)
     if is_text and any(is_text_op(node.op) for node in uses.nodes.values()):
         hint.roles |= {Role.SENTENCES, Role.TOKENIZED}
     if is_text and (not hint.keys or Role.SENTENCES in hint.roles):

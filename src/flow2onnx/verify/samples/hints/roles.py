@@ -139,3 +139,16 @@ def sets_sizes(uses: Uses, ref: Ref) -> bool:
     reached = uses.downstream(ref.node, lambda node: not _MIXES_FEATURES.search(node.op))
     becomes_a_count = any(rounds_to_integer(node) or node.op == "LoopCond" for node in reached)
     return becomes_a_count and any(_TAKES_SIZES.search(node.op) for node in reached)
+
+
+def divides_a_prediction(uses: Uses, use: Use) -> bool:
+    """Tell whether an input divides values that a convolution or a product has computed.
+
+    If it also sets sizes, it is a speed: a voice divides the predicted length of each phoneme by it. Noise in
+    its place is often near zero, which makes minutes of sound, or negative, which makes all lengths equal.
+    """
+    if use.node.op not in ("Div", "RealDiv") or use.position != 1 or not use.is_direct:
+        return False
+    layers = [node.name for node in uses.nodes.values() if _MIXES_FEATURES.search(node.op)]
+    predictions = uses.downstream(layers, lambda node: node.op not in ("Shape", "Size"))
+    return use.node.inputs[0].node in {*layers, *(node.name for node in predictions)}
