@@ -10,9 +10,9 @@ from flow2onnx.runtimes.memory import MemoryBudget
 MEGABYTE = 2**20
 
 
-def budget_of(monkeypatch, megabytes):
+def budget_of(monkeypatch, megabytes, nodes=0):
     monkeypatch.setattr(memory, "_BASE_BYTES", megabytes * MEGABYTE + memory._RESERVE_BYTES)
-    return MemoryBudget(weight_bytes=0, held=0)
+    return MemoryBudget(weight_bytes=0, held=0, nodes=nodes)
 
 
 def holding(child, megabytes):
@@ -41,3 +41,11 @@ def test_a_run_may_take_what_the_budget_leaves_and_no_more(monkeypatch):
         runner.call("exec", allocate.format(100, 0.1), {})
         with pytest.raises(Stopped):
             runner.call("exec", allocate.format(300, 60), {})
+
+
+def test_children_of_a_graph_with_very_many_nodes_have_room_side_by_side(monkeypatch):
+    assert memory.bytes_for_check(0, nodes=10_000) == memory.bytes_for_check(0)
+    with budget_of(monkeypatch, 1, nodes=65_536), Child() as first, Child() as second:
+        holding(first, 10)
+        holding(second, 10).call("wait", 0.1)
+        assert first.memory() and second.memory()

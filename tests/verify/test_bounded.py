@@ -160,3 +160,22 @@ def test_a_file_that_is_parsed_in_pieces_is_the_same_model(monkeypatch, kind, pi
     monkeypatch.setattr(graphs, "_LARGE_FILE_BYTES", 0)
     monkeypatch.setattr(pieces, "_PIECE_BYTES", piece_bytes)
     assert graphs.load(Path("m.onnx"), kind) == kind.FromString(Path("m.onnx").read_bytes())
+
+
+def test_a_graph_whose_calls_multiply_runs_without_being_inlined():
+    def nested(depth):
+        inner = nested(depth - 1) if depth else None
+        body = (lambda x: inner(inner(x))) if inner else tf.math.sin
+        return tf.function(lambda x: body(x), input_signature=[spec(2)], autograph=False)
+
+    def inlines(program):
+        config = tf.compat.v1.ConfigProto.FromString(program.config)
+        return config.graph_options.optimizer_options.do_function_inlining
+
+    few, many = (original_program(read_function(nested(depth), [spec(2)])) for depth in (2, 13))
+    assert inlines(few) and not inlines(many)
+    expected = x = np.float32([1, -2])
+    for _ in range(2**13):
+        expected = np.sin(expected)
+    (actual,) = TensorFlowRunner(many).run(dict.fromkeys(many.inputs, x)).values()
+    np.testing.assert_allclose(actual, expected, rtol=1e-4)

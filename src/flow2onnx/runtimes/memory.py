@@ -15,6 +15,9 @@ import psutil
 
 _BASE_BYTES = 10**9
 _COPIES_OF_WEIGHTS = 3
+# A node takes memory in the converter and in each runtime. The base has room for so many of them.
+_NODES_IN_THE_BASE, _MOST_NODES = 10_000, 100_000
+_BYTES_PER_NODE = 25_000
 # Memory is polled, and only while a child works. This is left free for what is allocated unobserved.
 _RESERVE_BYTES = 2**27
 _LARGE_SEGMENT_BYTES = 2**22
@@ -22,9 +25,10 @@ _LARGE_SEGMENT_BYTES = 2**22
 _active: ContextVar["MemoryBudget | None"] = ContextVar("memory_budget", default=None)
 
 
-def bytes_for_check(weight_bytes: int) -> int:
-    """Return the memory within which a model with so many weights is converted and checked."""
-    return _BASE_BYTES + _COPIES_OF_WEIGHTS * weight_bytes
+def bytes_for_check(weight_bytes: int, nodes: int = 0) -> int:
+    """Return the memory within which a model with so many weights and nodes is converted and checked."""
+    for_nodes = _BYTES_PER_NODE * max(min(nodes, _MOST_NODES) - _NODES_IN_THE_BASE, 0)
+    return _BASE_BYTES + _COPIES_OF_WEIGHTS * weight_bytes + for_nodes
 
 
 class Member(Protocol):
@@ -51,13 +55,13 @@ class MemoryBudget:
     0.5 GB and TensorFlow's child 1 GB, the latter is ended once onnxruntime's child passes about 0.6 GB.
     """
 
-    def __init__(self, weight_bytes: int, held: int) -> None:
+    def __init__(self, weight_bytes: int, held: int, nodes: int = 0) -> None:
         self.members: list[Member] = []
         # A child that works in the background, at the same time as others. It is never ended to make room.
         self.preferred: Member | None = None
         self._process = psutil.Process()
         self._uncounted = max(0, self._process.memory_info().rss - held)
-        self._limit = bytes_for_check(weight_bytes) - _RESERVE_BYTES
+        self._limit = bytes_for_check(weight_bytes, nodes) - _RESERVE_BYTES
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:

@@ -180,7 +180,7 @@ class Reference:
         held = _CONVERTER_BYTES + weight_bytes
         if self.is_keras_file:  # Keras's layers and the traced graph grow with the model, as its weights do
             held += _FRAMEWORK_BYTES + weight_bytes // 4
-        return MemoryBudget(weight_bytes, held)
+        return MemoryBudget(weight_bytes, held, len(self.all_nodes))
 
     @property
     def is_keras_file(self) -> bool:

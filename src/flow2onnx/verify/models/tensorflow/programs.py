@@ -29,6 +29,7 @@ from flow2onnx.source.frozen_variables import frozen
 from flow2onnx.source.graph import SourceModel, SourceNode
 from flow2onnx.source.reachability import executed, pruned
 from flow2onnx.verify.models.safety import all_nodes, refuse_unsafe
+from flow2onnx.verify.models.tensorflow.many_calls import MOST_COPIES, configure_calls, copies_by_inlining
 from flow2onnx.verify.models.tensorflow.runnable_part import runnable_part
 from flow2onnx.verify.models.tensorflow.variables import Variables, is_large_weight
 from flow2onnx.verify.samples.hints.op_groups import rounds_to_integer
@@ -92,8 +93,12 @@ def original_program(source: SourceModel) -> TensorFlowProgram | None:
     present = {node.name for node in part.node}
     paths = {f"{name}:0": path for name, path in files.paths.items() if name in present}
     steps = [step for step in (variables.assignments, restore, initializers) if step]
+    inlines = copies_by_inlining(part) <= MOST_COPIES
+    config = _config(source, inlines=inlines)
+    if not inlines:
+        configure_calls(part, config)
     return TensorFlowProgram(
-        part.SerializeToString(), _config(source), *_tensors(source), steps, paths, folder, variables.weights
+        part.SerializeToString(), config, *_tensors(source), steps, paths, folder, variables.weights
     )
 
 
@@ -154,7 +159,7 @@ def _tensors(source: SourceModel) -> tuple[dict[str, str], dict[str, str]]:
     return {given.name: str(given.ref) for given in source.inputs}, outputs
 
 
-def _config(source: SourceModel) -> bytes:
+def _config(source: SourceModel, *, inlines: bool = True) -> bytes:
     """Make the session's ConfigProto, which decides whether TensorFlow's graph optimizer runs.
 
     It runs if the graph rounds floats to whole numbers, since the last bit of a float can count there. In
@@ -164,7 +169,7 @@ def _config(source: SourceModel) -> bytes:
     config.allow_soft_placement = True
     if not any(rounds_to_integer(node) for node in all_nodes(source)):
         config.graph_options.optimizer_options.opt_level = -1  # L0
-        config.graph_options.optimizer_options.do_function_inlining = True
+        config.graph_options.optimizer_options.do_function_inlining = inlines
         config.graph_options.rewrite_options.disable_meta_optimizer = True
     return bytes(config.SerializeToString())
 
