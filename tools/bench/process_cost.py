@@ -29,3 +29,8 @@ def run_python(*arguments):
     _, status, usage = os.wait4(child.pid, 0)
     unit = 2**20 if sys.platform == "darwin" else 2**10  # macOS counts bytes, and Linux kilobytes
     return None if status else Cost(time.perf_counter() - start, usage.ru_maxrss / unit)
+
+
+def cpu_seconds():
+    """Return the CPU time so far of this process, and of all descendants that have ended."""
+    return sum(os.times()[:4])
