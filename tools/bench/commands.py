@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from tools.bench.process_cost import compile_packages, cpu_seconds, run_python
+from tools.bench.process_cost import adopt_orphans, compile_packages, cpu_seconds, reap_orphans, run_python
 
 SIZES = {"small": (2, 32), "large": (12, 512)}  # the number of blocks, and their width
 SIDE, PATCH, SAMPLES = 32, 8, 16
@@ -107,6 +107,7 @@ def time_commands(folder, words):
             shutil.rmtree(folder / "out", ignore_errors=True)
             start = cpu_seconds()
             cost = run_python("-m", "flow2onnx", *arguments)
+            reap_orphans()
             figures[label] = (f"{cpu_seconds() - start:.1f}", f"{cost.megabytes:.0f}") if cost else FAILED
             print(folder.name, label, *figures[label], file=sys.stderr)
     return figures
@@ -155,6 +156,7 @@ def in_new_process(function, *arguments):
 
 def main(root, *words):
     compile_packages("flow2onnx")
+    adopt_orphans()
     columns = []
     for size in SIZES:
         folder = Path(root, size)

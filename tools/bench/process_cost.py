@@ -1,10 +1,12 @@
 """Measures the time and the peak memory of a whole Python process, for the benchmarks."""
 
 import compileall
+import ctypes
 import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -34,3 +36,17 @@ def run_python(*arguments):
 def cpu_seconds():
     """Return the CPU time so far of this process, and of all descendants that have ended."""
     return sum(os.times()[:4])
+
+
+def adopt_orphans():
+    """On Linux, become the parent of each descendant that outlives its own, so that its time counts."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+
+
+def reap_orphans():
+    """Give the adopted processes a moment to end, and add their CPU time to `cpu_seconds`."""
+    time.sleep(1)
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
