@@ -124,6 +124,8 @@ class Trial:
         inputs = {name: tf.constant(array) for name, array in self._feed.items()}
         if not isinstance(model.input, dict):
             inputs = keras.tree.pack_sequence_as(model.input, list(inputs.values()))
+        if isinstance(inputs, list):
+            inputs = (inputs,)  # Keras would take a bare list for inputs, targets and weights.
         # A detector runs as a graph, since in eager mode its suppression keeps other boxes than in `predict`.
         is_detector = isinstance(model, keras_hub.models.ObjectDetector)
         outputs = (tf.function(model.predict_step) if is_detector else model.predict_step)(inputs)
