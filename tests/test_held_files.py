@@ -26,6 +26,8 @@ from flow2onnx.cli.verify import COMMAND as VERIFY
 from flow2onnx.runtimes.child_process import Child
 from flow2onnx.targets import registry
 
+pytestmark = pytest.mark.own_children
+
 TABLE = np.random.default_rng(0).standard_normal([256, 64]).astype(np.float32)
 # A target whose runtime keeps its file open, as OpenVINO does with external data. It is slow to let go of it,
 # so a caller that does not wait for that is noticed.
@@ -33,8 +35,6 @@ CHIP = """
 import time
 import flow2onnx
 from flow2onnx.runtimes import onnxruntime
-
-pytestmark = pytest.mark.own_children
 
 NAME = "Chip"
 library = onnxruntime.library

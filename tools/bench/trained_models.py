@@ -101,6 +101,9 @@ def text_model(path, model_class, name):
     import transformers
 
     model = getattr(transformers, model_class).from_pretrained(name)
+    for layer in model.submodules:  # TensorFlow spells the exact Gelu with Erfc, which tf2onnx lacks
+        if getattr(getattr(layer, "activation", None), "__name__", "") == "gelu":
+            layer.activation = lambda x: 0.5 * x * (1 + tf.math.erf(x / 2**0.5))
     specs = [tf.TensorSpec([None, None], tf.int32, key) for key in ("input_ids", "attention_mask")]
     call = lambda ids, mask: {"logits": model(ids, attention_mask=mask).logits}
     module = tf.Module()
