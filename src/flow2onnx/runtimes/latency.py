@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -15,6 +16,8 @@ from flow2onnx.runtimes.onnxruntime import open_session
 
 _TIMED_RUNS = 7
 _LEAST_SECONDS = 0.02
+# A thread's CPU time leaves out other load on the machine. On Windows it ticks only every 16 ms.
+_CLOCK_OF_ONE_THREAD = time.perf_counter if sys.platform == "win32" else time.thread_time
 
 
 def latencies(child: Child, files: Sequence[Path], feed: Arrays) -> list[float]:
@@ -49,10 +52,10 @@ def _best_in_turns(timed_runs: Sequence[Callable[[], float]]) -> list[float]:
     return best
 
 
-def _milliseconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def _milliseconds(run: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
     run()
-    return 1000 * (time.perf_counter() - start)
+    return 1000 * (clock() - start)
 
 
 class _Stopwatch:
@@ -64,4 +67,4 @@ class _Stopwatch:
 
     def milliseconds(self, index: int) -> float:
         """Run the file at this position once, and return how long that took."""
-        return _milliseconds(partial(self._sessions[index].run, None, self._feed))
+        return _milliseconds(partial(self._sessions[index].run, None, self._feed), _CLOCK_OF_ONE_THREAD)
