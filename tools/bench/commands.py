@@ -107,8 +107,8 @@ def time_commands(folder, words):
             shutil.rmtree(folder / "out", ignore_errors=True)
             start = cpu_seconds()
             cost = run_python("-m", "flow2onnx", *arguments)
-            reap_orphans()
-            figures[label] = (f"{cpu_seconds() - start:.1f}", f"{cost.megabytes:.0f}") if cost else FAILED
+            megabytes = max(reap_orphans(), cost.megabytes if cost else 0)
+            figures[label] = (f"{cpu_seconds() - start:.1f}", f"{megabytes:.0f}") if cost else FAILED
             print(folder.name, label, *figures[label], file=sys.stderr)
     return figures
 

@@ -45,8 +45,10 @@ def adopt_orphans():
 
 
 def reap_orphans():
-    """Give the adopted processes a moment to end, and add their CPU time to `cpu_seconds`."""
+    """Wait a moment for the adopted processes, which adds them to `cpu_seconds`. Return their peak memory."""
     time.sleep(1)
+    kilobytes = 0
     with suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
+        while (ended := os.wait4(-1, os.WNOHANG))[0]:
+            kilobytes = max(kilobytes, ended[2].ru_maxrss)
+    return kilobytes / 2**10
