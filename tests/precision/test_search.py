@@ -4,16 +4,25 @@ import pytest
 from flow2onnx.precision.search import fewest_to_keep, rank
 
 
-def test_only_runs_that_matter_are_taken_apart():
-    errors, trials = dict.fromkeys(range(400), 1e-6) | {7: 0.5, 333: 0.9}, []
+@pytest.mark.parametrize(("count", "expected_trials"), [(100, 30), (400, 38)])
+def test_only_runs_that_matter_are_taken_apart(count, expected_trials):
+    errors, trials = dict.fromkeys(range(count), 1e-6) | {7: 0.5, 93: 0.9}, []
 
     def error_of(layers):
         trials.append(layers)
         return sum(errors[layer] for layer in layers)
 
     ranking = rank(list(errors), error_of, allowed=0.01)
-    assert [layer for layer, _ in ranking[:2]] == [333, 7] and len(ranking) == 400
-    assert len(trials) == 60
+    assert [layer for layer, _ in ranking[:2]] == [93, 7] and len(ranking) == count
+    assert len(trials) == expected_trials
+
+
+def test_the_layers_that_are_not_measured_alone_use_at_most_half_of_the_budget():
+    errors = np.random.default_rng(0).lognormal(0, 3, 500)
+    allowed = errors.sum() / 10
+    ranking = rank(range(500), lambda layers: errors[layers].sum(), allowed)
+    shared = [layer for layer, error in ranking if error != errors[layer]]
+    assert len(shared) > 300 and errors[shared].sum() <= allowed / 2
 
 
 @pytest.mark.parametrize("seed", range(40))

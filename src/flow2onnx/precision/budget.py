@@ -8,6 +8,7 @@ The layers are ranked on the calibration samples. The judged samples, which for 
 calibration, then decide how many of the most harmful layers are kept in float32.
 """
 
+import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -165,11 +166,11 @@ class Trials:
         calls = list(
             samples.calibration_calls(self.masks, count * (_CALLS_PER_BATCH if samples.has_state else 1))
         )
-        places = {layer: index for index, layer in enumerate(scheme.layers)}
+        trials = itertools.count(1)
 
         def error_of(layers: Collection[Node]) -> float:
             """Return the worst output's squared error over its signal, with just these layers lowered."""
-            self.progress("ranking the layers", min(places[layer] for layer in layers) / len(places))
+            self.progress(f"ranking the layers, trial {next(trials)}")
             try:
                 outputs = self.meter.interface.measure(
                     Probe(scheme.simulation(layers, self.watched)).run, calls

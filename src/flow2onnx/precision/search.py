@@ -14,10 +14,19 @@ Error = Callable[[Collection[Layer]], float]
 
 _GUESSES = 3  # after these the search bisects, so that its length is logarithmic whatever the errors do
 _MOST_DECIBELS = 300  # keeps a power finite and above 0
+_MANY_LAYERS = 256  # with so many, the ranking takes most of the time, and measures fewer layers alone
+_SHORT_RUN = 6  # a run of at most so many layers is cut into single ones
 
 
 class Ranked(NamedTuple, Generic[Layer]):
     layer: Layer
+    error: float
+
+
+class _Run(NamedTuple, Generic[Layer]):
+    """Layers that follow each other, and the error if they are all lowered."""
+
+    layers: Sequence[Layer]
     error: float
 
 
@@ -35,20 +44,48 @@ def decibels(error: float) -> float:
 def rank(layers: Sequence[Layer], error_of: Error[Layer], allowed: float) -> list[Ranked[Layer]]:
     """Sort the layers by the error that each causes alone, the largest first.
 
-    Most layers cause little, so runs of them are tried first. Only a run that uses more than half its
-    share of the budget is measured layer by layer. The layers of any other run share its error evenly.
+    Most layers cause little, so runs of them are tried first, and only some are taken apart. The layers of
+    a run that stays whole share its error evenly. All such runs together use at most half of the budget.
     """
-    length = math.isqrt(len(layers))
-    ranked = []
-    for start in range(0, len(layers), length):
-        run = layers[start : start + length]
-        error = error_of(run)
-        share = allowed * len(run) / len(layers)
-        if len(run) > 1 and error > share / 2:
-            ranked += [Ranked(layer, error_of([layer])) for layer in run]
-        else:
-            ranked += [Ranked(layer, error / len(run)) for layer in run]
+    runs = _measured_runs(layers, error_of)
+    if len(layers) < _MANY_LAYERS:
+        runs = [
+            part for run in runs for part in _apart_if_over_its_share(run, error_of, allowed / len(layers))
+        ]
+    else:
+        runs = _with_the_worst_apart(runs, error_of, allowed / 2)
+    ranked = [Ranked(layer, run.error / len(run.layers)) for run in runs for layer in run.layers]
     return sorted(ranked, key=lambda entry: -entry.error)
+
+
+def _measured_runs(layers: Sequence[Layer], error_of: Error[Layer], length: int = 0) -> list[_Run[Layer]]:
+    """Cut the layers into runs of this length, by default the root of their number, and measure each."""
+    length = length or math.isqrt(len(layers))
+    runs = (layers[start : start + length] for start in range(0, len(layers), length))
+    return [_Run(run, error_of(run)) for run in runs]
+
+
+def _apart_if_over_its_share(run: _Run[Layer], error_of: Error[Layer], per_layer: float) -> list[_Run[Layer]]:
+    """Measure a run layer by layer if it uses more than half its share of the budget."""
+    is_over = len(run.layers) > 1 and run.error > per_layer * len(run.layers) / 2
+    return _measured_runs(run.layers, error_of, 1) if is_over else [run]
+
+
+def _with_the_worst_apart(
+    runs: list[_Run[Layer]], error_of: Error[Layer], allowed: float
+) -> list[_Run[Layer]]:
+    """Cut the worst run into shorter ones, again and again, until the runs cause at most `allowed` in all.
+
+    A run of one layer does not count. This takes far fewer trials than measuring whole runs layer by layer.
+    """
+    while True:
+        whole = [run for run in runs if len(run.layers) > 1]
+        if sum(run.error for run in whole) <= allowed:
+            return runs
+        worst = max(whole, key=lambda run: run.error)
+        place = runs.index(worst)
+        length = 1 if len(worst.layers) <= _SHORT_RUN else 0
+        runs = [*runs[:place], *_measured_runs(worst.layers, error_of, length), *runs[place + 1 :]]
 
 
 def fewest_to_keep(
