@@ -32,8 +32,8 @@ from flow2onnx.precision.samples import Samples
 from flow2onnx.precision.scheme import Scheme, is_heavy
 from flow2onnx.runtimes.errors import RunError
 
-# The work that one trial of the ranking may take. A batch costs its weights plus the uses of its inputs.
-# It sets the number of batches in a trial, within the bounds below.
+# The work that one trial of the ranking may take. It sets the number of batches in a trial, within the bounds
+# below. The work of a batch is the number of the model's weights plus the uses of the batch's elements.
 _RANKING_WORK = 6 * 10**7
 _FEWEST_BATCHES, _MOST_BATCHES = 2, 16
 _USES_OF_AN_INPUT = 64  # a rough count of how often a network touches each element
@@ -42,14 +42,15 @@ _CALLS_PER_BATCH = 4  # a model with state gets this many times the calls, as it
 _CLIPPING_SAFETY = 4
 # With fewer calibration samples than this, that factor grows cubically: 8 times for half as many.
 _ENOUGH_CALIBRATING = 24
-_AMPLE_CALIBRATION = 256  # batches: ranges from more leave so little to clip that it is not estimated
+# With more calibration batches than this, so little is clipped that its error is not estimated.
+_AMPLE_CALIBRATION = 256
 
 
 class Choice(NamedTuple):
     """A variant of the model, and how it measured."""
 
     lowered: Collection[Node]
-    kept: dict[Node, float]  # the float32 layers, each with the dB of the outputs if it alone is lowered
+    kept: dict[Node, float]  # each float32 layer, with the worst output's dB if it alone is lowered
     outputs: Sequence[Measurement]
     decibels_with_none_kept: float  # the score of the worst output if all layers are lowered
     widened: Collection[Node] = ()  # the lowered layers that have the scheme's wider type
@@ -88,7 +89,7 @@ class Trials:
 
         @cache
         def keeping(count: int) -> Choice:
-            """Measure the variant that takes the first `count` remedies."""
+            """Measure the variant with the first `count` remedies. Each keeps a layer or widens its type."""
             kept = {each.layer: alone[each.layer] for each in remedies[:count] if not each.widens}
             widened = [each.layer for each in remedies[:count] if each.layer not in kept]
             lowered = scheme.worth_lowering([layer for layer in scheme.layers if layer not in kept])
@@ -129,7 +130,7 @@ class Trials:
     def _with_doubt_about_clipping(
         self, outputs: list[Measurement], lowered: Collection[Node]
     ) -> list[Measurement]:
-        """Lower each output's bound by the estimated error from inputs that leave the calibrated ranges.
+        """Reduce each output's least dB by the estimated error from inputs outside the calibrated ranges.
 
         Such inputs are rare and their errors large, so a few judged samples mostly show none. The estimate
         comes from a model that the scheme makes for this purpose, run on the calibration samples. With too

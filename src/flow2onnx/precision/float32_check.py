@@ -18,7 +18,7 @@ from flow2onnx.verify import Check, Status, Verdict
 from flow2onnx.verify.models.target_file import TargetFile
 from flow2onnx.verify.tolerances import compare, relative_error
 
-_AT_A_TIME = 8  # so many batches that differ go to verification together, with as many others
+_AT_A_TIME = 8  # one verification gets up to this many batches that differ, and as many evenly spaced ones
 
 
 def verify_on_all_batches(
@@ -27,14 +27,14 @@ def verify_on_all_batches(
     baseline: Baseline,
     targets: Sequence[TargetFile],
     files: SampleFiles,
-    of_the_source: KeptOutputs,
+    source_outputs: KeptOutputs,
     progress: Progress,
 ) -> Verdict:
     """Return the verdict on `file`. `check` must have been given the first batch as its sample inputs.
 
-    The source's outputs go into `of_the_source`.
+    The source's outputs are stored in `source_outputs`, so that measuring the precision can reuse them.
     """
-    suspects = _suspect_batches(check, file, baseline, files, of_the_source, progress)
+    suspects = _suspect_batches(check, file, baseline, files, source_outputs, progress)
     evenly_spaced = range(len(files))[:: math.ceil(len(files) / _AT_A_TIME)]
 
     def verify(start: int, targets: Sequence[TargetFile]) -> Verdict:
@@ -56,17 +56,18 @@ def _suspect_batches(
     file: Path,
     baseline: Baseline,
     files: SampleFiles,
-    of_the_source: KeptOutputs,
+    source_outputs: KeptOutputs,
     progress: Progress,
 ) -> list[int]:
     """Return the numbers of the batches on which the file is past the tolerance, the worst first.
 
-    If there is none, the result holds just the batch with the largest error.
+    If there is none, the result holds just the batch with the largest error. It is empty if the source or
+    the file cannot be run at all.
     """
     try:
         check.samples()
         run_file = check.open(file, baseline.boundary)
-    except RunError:  # one of the two does not run at all, which the verdict will say
+    except RunError:  # the source or the file does not run at all, which the verdict will say
         return []
     assert baseline.settings is not None
     tolerance = check.reference.tolerance.overridden(baseline.settings.rtol, baseline.settings.atol)
@@ -80,7 +81,7 @@ def _suspect_batches(
                 f"{check.reference.name} fails on batch {number + 1} of {len(files)} of the sample inputs"
                 f" ({error}): leave that one out"
             ) from error
-        of_the_source.keep(number, expected)
+        source_outputs.keep(number, expected)
         try:
             actual = run_file(batch.feed)
         except RunError:

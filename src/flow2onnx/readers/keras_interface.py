@@ -73,9 +73,9 @@ def output_names(model: Any, results: Any, *, output_keys: bool) -> list[str] | 
     """Return a name for each tensor in a model's `results`, or None to keep the tensors' own names.
 
     With `output_keys`, a dict's keys are the names. Otherwise a functional or sequential model's outputs are
-    called after their layers, and further outputs of one layer get numbers: `lstm`, `lstm_1`, `lstm_2`. Those
-    of a subclassed model have the keys of a flat dict, or in Keras 2 the names `output_1`, `output_2` and so
-    on.
+    named after their layers, and further outputs of one layer get numbers: `lstm`, `lstm_1`, `lstm_2`. If a
+    subclassed model returns a flat dict, its keys are the names. If it returns anything else, the names are
+    `output_1`, `output_2` and so on in Keras 2, and the result is None in Keras 3.
     """
     keys = [key for key, _ in keyed_leaves(results)]
     if output_keys and isinstance(results, Mapping) and len(set(keys)) == len(keys):

@@ -24,6 +24,6 @@ def class_named(name: str) -> type:
 
 
 def _family(cls: type) -> str | None:
-    """Return the name of the family's package, or None for an abstract base, which lies beside those."""
+    """Return the name of the family's package, or None for an abstract base, which is in no such package."""
     *packages, _ = cls.__module__.removeprefix("keras_hub.src.models.").split(".")
     return packages[0] if packages else None

@@ -14,8 +14,8 @@ BATCH = 2
 _PATCHES_PER_SIDE = 4
 _IMAGE_POSITIONS = np.arange(1, 5)  # the four tokens of a text that stand for its image
 
-# The shape of one item, for inputs whose open dims are neither the length of a text nor the side of an image.
-_ITEM_SHAPES = {
+# The sizes of the open dims after the batch, where they are neither the length of a text nor an image's side.
+_OPEN_SIZES = {
     "boxes": (1,),
     "box_labels": (1,),
     "encoder_input_values": (1500,),
@@ -32,7 +32,7 @@ def feed_for(model: keras.Model) -> Arrays:
     tensors = model.input
     if not isinstance(tensors, dict):
         tensors = {tensor.name: tensor for tensor in keras.tree.flatten(tensors)}
-    feed = {name: _drawn(name, tensor, rng).astype(tensor.dtype) for name, tensor in tensors.items()}
+    feed = {name: _array_for(name, tensor, rng).astype(tensor.dtype) for name, tensor in tensors.items()}
     if "pixel_position_ids" in feed:
         feed |= _patches_with_positions(rng)
     if "image_grid_thw" in feed:
@@ -40,7 +40,7 @@ def feed_for(model: keras.Model) -> Arrays:
     return feed
 
 
-def _drawn(name: str, tensor: keras.KerasTensor, rng: np.random.Generator) -> np.ndarray:
+def _array_for(name: str, tensor: keras.KerasTensor, rng: np.random.Generator) -> np.ndarray:
     shape = _shape(name, tensor)
     if name == "vision_indices":
         return np.tile(_IMAGE_POSITIONS, (BATCH, 1))
@@ -67,8 +67,8 @@ def _drawn(name: str, tensor: keras.KerasTensor, rng: np.random.Generator) -> np
 
 def _shape(name: str, tensor: keras.KerasTensor) -> tuple[int, ...]:
     open_dims = tensor.shape[1:].count(None)
-    if name in _ITEM_SHAPES:
-        sizes = _ITEM_SHAPES[name]
+    if name in _OPEN_SIZES:
+        sizes = _OPEN_SIZES[name]
     elif name == "images" and open_dims == 1:
         sizes = (1,)  # images in each text
     elif name.startswith("input_features") and open_dims == 2:

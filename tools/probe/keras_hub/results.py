@@ -27,5 +27,5 @@ FAILURES = (Outcome.NO_RECIPE, Outcome.NOT_VERIFIED, Outcome.MISMATCH, Outcome.E
 class Result(NamedTuple):
     outcome: Outcome
     reason: str = ""
-    why_fixed_sizes: str = ""  # The refusal of the model with its open dims. It got fixed ones then.
-    why_in_memory: str = ""  # Why KerasHub cannot read its own preset back. The model was not saved then.
+    why_fixed_sizes: str = ""  # Why the model was refused with open dims, if it was retried with fixed ones.
+    why_in_memory: str = ""  # Why KerasHub cannot save or reload the preset, if the model was used instead.

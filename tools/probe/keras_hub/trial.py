@@ -71,14 +71,18 @@ class Trial:
         self._expected = self._outputs_of(self.model)
 
     def convert_as_preset(self, preset: Path, file: Path) -> Result:
-        """Convert the folder that `save_to_preset` writes, unless KerasHub itself cannot read that back."""
+        """Save the model with `save_to_preset`, and convert that folder.
+
+        If that fails and KerasHub itself cannot save or reload the preset, convert the model in memory.
+        """
         try:
             self.model.save_to_preset(str(preset))
         except Exception as error:
             fault = f"saving fails: {reason_of(error)}"
         else:
             result = self.convert(preset, file)
-            if result.outcome in (Outcome.VERIFIED, Outcome.ERROR):  # No preset excuses an error.
+            # An internal error is our fault even if the preset is broken, so it is not retried in memory.
+            if result.outcome in (Outcome.VERIFIED, Outcome.ERROR):
                 return result
             fault = self._fault_in_reloading(preset)
         return self.convert(self.model, file)._replace(why_in_memory=fault) if fault else result
@@ -134,7 +138,7 @@ class Trial:
     def _outputs_of_file(self, file: Path) -> list[np.ndarray]:
         session = onnxruntime.InferenceSession(file)
         names = [each.name for each in session.get_inputs()]
-        # Keras numbers a lone input that has no name, and counts otherwise when it loads the model.
+        # A lone input is fed by position, since Keras may number an unnamed one differently after loading.
         arrays = self._feed.values() if len(self._feed) == 1 else map(self._feed.get, names)
         return session.run(None, dict(zip(names, arrays)))
 

@@ -3,18 +3,18 @@
 import keras
 import numpy as np
 
-_KEPT_OF_A_KERNEL = 0.5  # With all of it and the noise, values would grow from layer to layer.
+_KERNEL_SCALE = 0.5  # With the noise added to an unscaled kernel, values would grow from layer to layer.
 
 
 def stir(model: keras.Model) -> None:
-    """Add noise to every weight of a model, so that each of them matters to its outputs.
+    """Add noise to the trainable weights and draw random batch statistics, so that each affects the outputs.
 
     Fresh weights hide faults. Biases are 0 and scales are 1, so it would not show if one were dropped.
     Kernels are so small that attention is flat, and positions and masks hardly count.
     """
     rng = np.random.default_rng(0)
     for weight in model.trainable_weights:
-        value = np.asarray(weight) * (1 if weight.ndim < 2 else _KEPT_OF_A_KERNEL)
+        value = np.asarray(weight) * (1 if weight.ndim < 2 else _KERNEL_SCALE)
         weight.assign(value + (rng.standard_normal(value.shape) * _spread(value.shape)).astype(value.dtype))
     for layer in model._flatten_layers():
         if isinstance(layer, keras.layers.BatchNormalization) and layer.built:

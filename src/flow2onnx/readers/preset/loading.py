@@ -1,4 +1,8 @@
-"""Letting KerasHub build the model of a preset: its task if all its weights load, and else its backbone."""
+"""Letting KerasHub build the model of a preset: its task if all its weights load, and else its backbone.
+
+A *task* is a backbone with a head. A preset is KerasHub's *own* if KerasHub saved it, and *foreign* if it
+comes from transformers or timm.
+"""
 
 import os
 from contextlib import suppress
@@ -67,7 +71,7 @@ def load_model(preset: Preset) -> Loaded:
 def _load_task(preset: Preset) -> Any:
     """Return the preset's task, or None if it has none, or if KerasHub has none of that kind."""
     models = import_framework("keras_hub").models
-    location = os.path.abspath(preset.folder)  # a relative one may also be the name of a preset on Kaggle
+    location = os.path.abspath(preset.folder)  # a relative path could be taken for a preset on Kaggle
     if preset.task_config:
         task_class = import_framework("keras").saving.get_registered_object(
             preset.task_config.get("registered_name")
@@ -103,7 +107,7 @@ def _task_name(preset: Preset) -> str | None:
         return None
     if steps := preset.embedder_steps():
         return "TextEmbedder" if steps <= _EMBEDDER_STEPS and _has_plain_pooling(preset) else None
-    if "model_type" not in preset.config:  # timm's
+    if "model_type" not in preset.config:  # only a config of timm lacks this key
         return "ImageClassifier" if preset.config.get("num_classes") else None
     return next((task for ending, task in _TASKS.items() if preset.architecture.endswith(ending)), None)
 

@@ -31,7 +31,7 @@ def watching_assignments() -> Iterator[dict[int, Any]]:
 
 
 def unloaded_weights(model: Any, assigned: dict[int, Any], *, is_own_preset: bool) -> list[str]:
-    """Return the path of each weight that the model computes with, although it was never assigned.
+    """Return the path of each weight that the model uses but was never assigned, or of which it has a copy.
 
     KerasHub's own presets hold every weight. A foreign one holds only what was learned, and rightly lacks a
     table that a layer computes itself, such as one of positions.
@@ -43,7 +43,10 @@ def unloaded_weights(model: Any, assigned: dict[int, Any], *, is_own_preset: boo
 
 
 def _copied_weights(model: Any) -> list[str]:
-    """Return the path of each matrix of which a functional model holds a copy from before the loading.
+    """Return the path of each matrix of which a functional model seems to hold a copy from before loading.
+
+    A float constant among the arguments of its layers counts as a copy if it has the matrix's shape, or the
+    transposed one. The values are not compared.
 
     An op on a variable alone is computed at once as the model is built, and its result becomes a constant.
     So a head such as `x @ transpose(embeddings)`, which Gemma 3n has, keeps the random values for good.

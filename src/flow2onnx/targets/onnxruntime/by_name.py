@@ -1,10 +1,10 @@
 """What `--target onnxruntime` and `--target onnxruntime:VERSION` add to the default target.
 
 The default target writes the standard forms that run in the most releases. Here, attention with a soft cap
-keeps its plain ops, which are faster, and a user who names onnxruntime alone allows its own ops too
-(`own_ops.py`), and gets the forms that it runs fastest (`fast_forms/`). With an older version, a model that
-needs a later release is refused, and the rules of `older_edge_values.py` work around kernels that mishandle
-NaN, infinity or an empty axis.
+keeps its plain ops, which are faster. If onnxruntime is the only target, and has no version or the newest,
+the file may also use its own ops (`own_ops.py`) and the forms that it runs fastest (`fast_forms/`). With an
+older version, a model that needs a later release is refused, and the rules of `older_edge_values.py` work
+around kernels that mishandle NaN, infinity or an empty axis.
 """
 
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ class _OlderRelease(Limit):
     release: Release
 
     def supports(self, schema: Schema, dtype: DType | None) -> bool:
-        """Rule out a narrow type, such as int4, whose kernel came later. Other types have stand-ins."""
+        """Rule out a narrow type, such as int4, whose kernel came later. Other types are worked around."""
         if dtype is None or not is_narrow(dtype):
             return True
         needed = first_release(schema, schema.input_type(0), dtype)
@@ -88,7 +88,7 @@ def _target_of(release: Release) -> Target:
 
 
 def _target_as_oldest(release: Release) -> Target:
-    """Return what a release adds if it is the oldest to serve. What it can load and run, later ones can."""
+    """Return what a release adds if it is the oldest that must run the file. Later ones then run it too."""
     older = _OlderRelease(release)
     return Target(release.version, limits=(older,), passes=Passes(before_rules=(older.fit_imported_file,)))
 

@@ -1,4 +1,7 @@
-"""The ops of onnxruntime's own domain that we write. Only `--target onnxruntime` allows them."""
+"""The ops of onnxruntime's own domain that we write.
+
+They are allowed only if onnxruntime is the only `--target`, without a version or with the newest one.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +17,6 @@ FIRST_RELEASES = {"Attention": "1.18", "GatherBlockQuantized": "1.23", "MatMulNB
 
 
 def own_op(b: Builder, op: str, inputs: Sequence[Value], dtype: DType, shape: Shape, **attrs: Any) -> Value:
-    """Add one of these ops. The Builder has no schema for it, so the caller states what it gives."""
+    """Add one of these ops. The Builder has no schema for it, so the caller gives its type and shape."""
     b.model.domains.setdefault(DOMAIN, 1)
     return b.assume(b.op(op, *inputs, domain=DOMAIN, **attrs), shape, dtype)

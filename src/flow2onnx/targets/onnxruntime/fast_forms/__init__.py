@@ -1,7 +1,8 @@
-"""Equal forms that onnxruntime runs faster on an x86 CPU. Only `--target onnxruntime` alone writes them.
+"""Rewrites layers into equivalent forms that onnxruntime runs faster on an x86 CPU.
 
-They may be slower in other runtimes, and would hide layers from `--precision`. So they are the last edit of
-the lowering, and change only float32 nodes. A convolution must also have float32 constants as its weights.
+The forms may be slower in other runtimes. So they are written only if onnxruntime is the only `--target`,
+without a version or with the newest one. They would also hide layers from `--precision`, so they are the last
+edit of the lowering. They change only float32 nodes, and only convolutions with float32 constants as weights.
 """
 
 from flow2onnx.builder import Builder
@@ -12,7 +13,7 @@ from flow2onnx.targets.onnxruntime.fast_forms.whole_blocks import fill_channel_b
 
 
 def write_fast_forms(b: Builder) -> None:
-    """Rewrite a model that is otherwise lowered. One without the layers in question is not walked again."""
+    """Apply the rewrites to a lowered model. Each group is skipped if the model lacks the ops it needs."""
     ops = {node.op for node in b.model.graph.walk()}
     if ops & {"LayerNormalization", "Softmax"}:
         speed_up_transformers(b)

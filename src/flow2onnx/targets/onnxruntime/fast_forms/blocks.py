@@ -11,7 +11,7 @@ from flow2onnx.ir.dtypes import FLOAT32
 from flow2onnx.rewrite.patterns import constant_parameters, ranks_known
 
 BLOCK = 16  # the channels in a block with AVX-512. With AVX2 there are 8, of which this is a multiple
-CONV_STEP = 4  # a blocked convolution takes any multiple of this many channels, and fills its last block
+CONV_STEP = 4  # a blocked convolution takes any multiple of this many channels, and pads its last block
 # These stay in the blocked layout if they follow a convolution.
 ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish")
 

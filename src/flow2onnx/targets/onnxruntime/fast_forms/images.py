@@ -1,4 +1,4 @@
-"""Spares the reorders around arithmetic and padding between convolutions. `blocks.py` explains those."""
+"""Keeps images in the blocked layout (see `blocks.py`) across the Add, Mul and Pad between convolutions."""
 
 import numpy as np
 
@@ -43,11 +43,11 @@ def repeated_gate(b: Builder, node: Node) -> Value | None:
 
 @keep_images_blocked.rule("MaxPool")
 def zeros_before_pool(b: Builder, node: Node) -> Value | None:
-    """Let a convolution write the zeros around an image, since Pad has no blocked kernel.
+    """Replace the zero Pad before a MaxPool with a depthwise convolution, since Pad has no blocked kernel.
 
     MaxPool(Pad(image))  ->  MaxPool(Conv(image, a weight of 1 for each channel, pads))
 
-    The pool cannot pad by itself here, since it would ignore a zero that is above its window's elements.
+    The pool's own `pads` would not do: it ignores them, but a padded zero wins over negative elements.
     """
     pad = sole(node[0], "Pad")
     if pad is None or len(node.outputs) > 1 or not comes_blocked(pad[0]) or not constant_parameters(pad):
@@ -77,5 +77,5 @@ def declare_equal_shapes(b: Builder) -> None:
 
 
 def _has_named_dims(value: Value) -> bool:
-    """Tell whether `value` is an image whose dims get names that no unequal dim has."""
+    """Tell whether `value` is an image whose dynamic dims get names in the file that imply equal sizes."""
     return is_image(value) and not any(is_anonymous(dim) or is_labelled(dim) for dim in value.shape)

@@ -1,7 +1,8 @@
 """Rules that let a 1x1 convolution skip the pixels which the ops before it would drop.
 
-NASNet halves an image twice over: once as it is, and once shifted by a pixel. Each is a pool of size 1 before
-a 1x1 convolution. The shift is a Pad and a Slice, for which onnxruntime reorders the whole image.
+NASNet subsamples an image in two parallel branches, one of which first shifts it by a pixel. Each branch is a
+pool of size 1 and stride 2 before a 1x1 convolution. The shift is a Pad and a Slice, for which onnxruntime
+reorders the whole image.
 """
 
 from flow2onnx.builder import Builder
@@ -35,7 +36,7 @@ def pool_of_one_pixel(b: Builder, node: Node) -> Value | None:
 
 @fold_subsampling.rule("Conv")
 def shift_before_strides(b: Builder, node: Node) -> Value | None:
-    """Drop the first row and column after a convolution of stride 2, where the image is a quarter as large.
+    """Move a crop of the first row and column behind a convolution of stride 2, where the image is smaller.
 
     Conv(x[1:, 1:], strides=2)  ->  Conv(x, strides=2, a pad before each axis)[1:, 1:]
     """
@@ -53,7 +54,7 @@ def shift_before_strides(b: Builder, node: Node) -> Value | None:
 
 @fold_subsampling.rule("Conv")
 def pad_before_shift(b: Builder, node: Node) -> Value | None:
-    """Fold in the Pad that has come next to the convolution, now that the Slice between them is gone."""
+    """Fold a Pad into the convolution's `pads`. The two meet once `shift_before_strides` moves the Slice."""
     folded = pad_before_window(b, node) if is_float_conv(node) and sole(node[0], "Pad") else None
     return folded if isinstance(folded, Value) else None
 

@@ -21,7 +21,7 @@ _KEYS_LAST = (0, 2, 3, 1)
 
 @speed_up_transformers.rule("Add")
 def residual_as_sum(b: Builder, node: Node) -> Value | None:
-    """Write the residual before a normalization as a Sum, which onnxruntime does not fuse with that.
+    """Write the residual Add before a LayerNormalization as a Sum, so that onnxruntime does not fuse them.
 
     LayerNormalization(x + y)  ->  LayerNormalization(Sum(x, y))
 
@@ -43,20 +43,21 @@ def self_attention(b: Builder, node: Node) -> Value | None:
 
     merge(Softmax(split(q) @ split(k)' / number) @ split(v))  ->  Attention(x, weights, biases)
 
-    Here q, k and v are Dense layers of x, which the op computes too. A layer with a mask gains nothing
-    from it. MultiHeadAttention is as fast, but up to onnxruntime 1.23 it ends the process on an empty input.
+    Here q, k and v are Dense layers of x, which the op computes too. Attention with a mask is left alone,
+    since the op is no faster for it. The op MultiHeadAttention would be as fast, but up to onnxruntime 1.23
+    it crashes the process on an empty input.
     """
     merge = _sole_transpose(node[0], HEADS_FIRST)
-    mixing = sole(merge[0], "MatMul") if merge else None
-    softmax = sole(mixing[0], "Softmax") if mixing else None
-    if mixing is None or softmax is None or softmax.attrs["axis"] != 3 or node.output.dtype != FLOAT32:
+    weighted_sum = sole(merge[0], "MatMul") if merge else None
+    softmax = sole(weighted_sum[0], "Softmax") if weighted_sum else None
+    if weighted_sum is None or softmax is None or softmax.attrs["axis"] != 3 or node.output.dtype != FLOAT32:
         return None
     division = sole(softmax[0], "Div")
     product = sole(division[0], "MatMul") if division else None
     divisor = scalar(division[1]) if division and division[1].known_shape == () else None
     if product is None or divisor is None or not 1 <= divisor < math.inf:
         return None
-    moves = zip((product[0], product[1], mixing[1]), (HEADS_FIRST, _KEYS_LAST, HEADS_FIRST))
+    moves = zip((product[0], product[1], weighted_sum[1]), (HEADS_FIRST, _KEYS_LAST, HEADS_FIRST))
     splits = [split for value, perm in moves if (split := _split_into_heads(value, perm))]
     layers = [layer for split in splits if (layer := as_dense_layer(split[0])) and layer.bias]
     if len(layers) < 3 or len({(layer.x, split.output.shape) for layer, split in zip(layers, splits)}) > 1:

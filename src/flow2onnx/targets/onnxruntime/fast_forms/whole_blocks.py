@@ -1,13 +1,13 @@
-"""Repeats channels of images, so that each is a whole number of blocks (see `blocks.py`).
+"""*Fills* images: repeats some of their channels until they make whole blocks (see `blocks.py`).
 
 onnxruntime has no blocked kernel for a pool or a Concat of 44 channels, or for a depthwise convolution of 11.
 It has one for 48 and for 16.
 
-A *region* is a connected set of ops that treat each channel apart, such as activations, sums and pools. Its
-images must all come from dense convolutions and end in them. Those before it repeat some of their
-filters, and those after it share a channel's weight among its copies. So no node is added. Channels of zeros
+A *region* is a connected set of ops that do not mix channels, such as activations, sums and pools. Only dense
+convolutions (`group` is 1) may feed it or read from it. Those that feed it repeat some of their filters, and
+those that read from it divide a channel's weight among its copies. So no node is added. Channels of zeros
 would be simpler, but zero times infinity is NaN. A region is filled only if that saves more time than the
-further channels take.
+added channels take.
 """
 
 import math
@@ -45,12 +45,12 @@ _Layout = tuple[int, ...]  # for each channel of a filled image, the original ch
 
 
 def fill_channel_blocks(b: Builder) -> None:
-    """Fill the blocks of each region of the main graph in which that pays."""
+    """Fill the images of each region of the main graph that is estimated to run faster with that."""
     graph = b.model.graph
     layouts: dict[Value, _Layout] = {}
     for region in _regions(graph.nodes):
         planned = _plan(region)
-        if planned and _saving(region, planned) > _further_work(region, planned):
+        if planned and _saving(region, planned) > _added_work(region, planned):
             layouts |= planned
     if not layouts:
         return
@@ -76,7 +76,7 @@ class _Region(NamedTuple):
 
 
 def _regions(nodes: list[Node]) -> Iterator[_Region]:
-    """Yield the regions that dense convolutions alone lead into and out of."""
+    """Yield each region that is fed and read by dense convolutions only."""
     position = {node: index for index, node in enumerate(nodes)}
     inner = set(filter(_keeps_channels_apart, nodes))
     borders = {node for node in nodes if is_float_conv(node) and is_dense(node)}
@@ -112,7 +112,7 @@ def _images_of(node: Node) -> list[Value]:
 
 
 def _keeps_channels_apart(node: Node) -> bool:
-    """Tell whether each channel of the result depends on one channel of each input."""
+    """Tell whether each channel of the result depends on at most one channel of each input."""
     if node.domain or len(node.outputs) != 1 or not node.inputs or not is_image(node.output):
         return False
     if node.op in _JOINS:
@@ -150,7 +150,7 @@ def _plan(region: _Region) -> dict[Value, _Layout] | None:
 
 
 def _saving(region: _Region, layouts: dict[Value, _Layout]) -> int:
-    """Estimate the time that the region's ops lose in the plain layout, in multiply-adds."""
+    """Estimate the time that filling saves, in multiply-adds: what the ops now lose in the plain layout."""
     total = 0
     for node in region.readers:
         channels, elements = channels_of(node[0]), channels_of(node.output) * _pixels(node.output)
@@ -165,8 +165,8 @@ def _saving(region: _Region, layouts: dict[Value, _Layout]) -> int:
     return total
 
 
-def _further_work(region: _Region, layouts: dict[Value, _Layout]) -> int:
-    """Estimate the multiply-adds that the further channels add, beyond those that onnxruntime adds itself."""
+def _added_work(region: _Region, layouts: dict[Value, _Layout]) -> int:
+    """Estimate the multiply-adds that the added channels cost, beyond onnxruntime's own padding of blocks."""
     total = 0
     for node in region.readers:
         channels = channels_of(node[0])
@@ -193,7 +193,7 @@ def _taps(conv: Node) -> int:
 
 
 def _rebuild(b: Builder, node: Node, filled: dict[Value, Value], layouts: dict[Value, _Layout]) -> Value:
-    """Build `node` again on the `filled` images, with parameters for the further channels."""
+    """Build `node` again on the `filled` images, with parameters for the added channels."""
     inputs = [value and filled.get(value, value) for value in node.inputs]
     attrs = dict(node.attrs)
     if node.op not in ("Conv", "BatchNormalization"):

@@ -10,12 +10,15 @@ from graphlib import CycleError, TopologicalSorter
 from flow2onnx.readers.protobuf import schema
 from flow2onnx.readers.protobuf.schema import Message
 
-MOST_COPIES = 20_000  # With more, the calls stay calls.
+MOST_COPIES = 20_000  # If inlining would add more nodes than this, it is turned off.
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
 def copies_by_inlining(graph_def: Message) -> int:
-    """Return how many nodes a graph would gain if each call had its own copy of its function."""
+    """Return how many nodes a graph would gain if each call had its own copy of its function.
+
+    Only the ops in `_CALLS` are followed, so the calls in the body of an If or a While are not counted.
+    """
     bodies = {function.signature.name: function.node_def for function in graph_def.library.function}
 
     def callees(nodes: Iterable[Message]) -> list[str]:
@@ -33,7 +36,7 @@ def copies_by_inlining(graph_def: Message) -> int:
 
 
 def configure_calls(graph_def: Message, config: bytes) -> None:
-    """Give each call this ConfigProto. A call that is not inlined goes by its own, and not the session's."""
+    """Set this serialized ConfigProto on each call. A call that is not inlined ignores the session's."""
     for nodes in (graph_def.node, *(function.node_def for function in graph_def.library.function)):
         for node in nodes:
             if node.op in _CALLS:
