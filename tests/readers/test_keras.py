@@ -169,3 +169,9 @@ def test_a_compiled_inner_model_needs_no_flag(tmp_path):
     inner.compile("adam", keras.losses.huber, metrics=[keras.metrics.mean_absolute_error, "mse"])
     model = read_keras_file(save_with(keras, inner, tmp_path / "m.keras"))
     assert_computes(model, {"x": [[1, -2, 3]]}, {"inner": np.float32([[1, 0, 3]])})
+
+
+def test_inputs_in_an_ordered_dict_keep_their_own_names():
+    p, q = keras.Input([2], name="p"), keras.Input([2], name="q")
+    model = read_keras_model(keras.Model(OrderedDict(z=p, a=q), keras.layers.Subtract(name="y")([p, q])))
+    assert_computes(model, {"p": [[5, 7]], "q": [[1, 2]]}, {"y": np.float32([[4, 5]])})

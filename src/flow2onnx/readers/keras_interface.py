@@ -59,14 +59,25 @@ def arguments_of(model: Any, tensors: Sequence[Any], specs: Sequence[Any], nest:
     return tensors if has_parameter_for_each else [list(tensors)]
 
 
+def nested_inputs(model: Any) -> Any:
+    """Return the symbolic inputs of a functional or sequential model, nested as it takes them."""
+    return model.inputs[0] if _is_sequential(model) and len(model.inputs) == 1 else model.input
+
+
+def _is_sequential(model: Any) -> bool:
+    """Tell whether the model is a `Sequential`, of Keras 2 or of Keras 3."""
+    return any(kind.__name__ == "Sequential" for kind in type(model).__mro__)
+
+
 def _nested_as_inputs(model: Any, tensors: Sequence[Any], specs: Sequence[Any], nest: Any) -> Any:
     """Put tensors into the structure of a model's symbolic inputs: by name for a dict, or else in order."""
-    is_sequential = hasattr(model, "add")
-    expected = model.inputs[0] if is_sequential and len(tensors) == 1 else model.input
+    expected = nested_inputs(model)
     names = [getattr(spec, "name", None) for spec in nest.flatten(specs)]
     if isinstance(expected, Mapping) and set(names) == set(expected):
         return dict(zip(names, nest.flatten(tensors)))
-    return nest.pack_sequence_as(expected, nest.flatten(tensors))
+    # The tensors are in the order of `model.inputs`, and `nest` may flatten an OrderedDict in another.
+    by_input = dict(zip(map(id, model.inputs), nest.flatten(tensors)))
+    return nest.map_structure(lambda symbolic: by_input[id(symbolic)], expected)
 
 
 def output_names(model: Any, results: Any, *, output_keys: bool) -> list[str] | None:
@@ -97,7 +108,7 @@ def _in_order_of_keys(model: Any, names: list[str]) -> list[str]:
 
     The two differ for an OrderedDict, which Keras 3 flattens in its own order and not by its sorted keys.
     """
-    if hasattr(model, "add"):  # a sequential model's outputs are those of its last layer
+    if _is_sequential(model):  # a sequential model's outputs are those of its last layer
         return names
     unused = list(zip(model.outputs, names))
     ordered = []

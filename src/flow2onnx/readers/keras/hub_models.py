@@ -69,8 +69,7 @@ def _specs(model: Any, *, takes_any_image: bool) -> Any:
     """Return the specs of a model's inputs, nested as it takes them. In a dict, the keys name them."""
     tf = import_framework("tensorflow")
     specs = keras_interface.own_specs(model, tf.TensorSpec)
-    is_sequential = hasattr(model, "add")
-    nested = model.inputs[0] if len(specs) == 1 and is_sequential else model.input
+    nested = keras_interface.nested_inputs(model)
     if isinstance(nested, Mapping):
         specs = [tf.TensorSpec(x.shape, x.dtype, key) for key, x in keras_interface.keyed_leaves(nested)]
     packed = tf.nest.pack_sequence_as(nested, specs)

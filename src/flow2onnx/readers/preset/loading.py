@@ -64,7 +64,7 @@ def load_model(preset: Preset) -> Loaded:
     if task is not None:
         return Loaded(backbone, f"KerasHub loads no weights for the head of {preset.architecture}")
     if _has_head(preset):
-        return Loaded(backbone, f"KerasHub has no task that does the same as this {preset.architecture}")
+        return Loaded(backbone, f"KerasHub has no task that loads this {preset.architecture}")
     return Loaded(backbone)
 
 
