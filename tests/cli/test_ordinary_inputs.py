@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 import flow2onnx
-from commands import compute, convert, demo, graph_def, refusal, run, save_dense
+from commands import compute, convert, demo, graph_def, refusal, run, save_dense, without_progress
 from flow2onnx.cli.inspect import COMMAND as INSPECT
 from flow2onnx.readers import filled_constants
 from saved_models import save, verified
@@ -88,14 +88,16 @@ def test_the_flag_of_another_format(flag, command):
 def test_only_flags_that_exist_are_offered():
     Path("notes.txt").write_text("hello")
     offered = refusal("notes.txt", code=1).strip().partition("pass one of ")[2].split(", ")
-    assert len(offered) == 6 and all(run(flag, "notes.txt").code == 1 for flag in offered)
+    assert len(offered) == 7 and all(
+        "see flow2onnx --help" not in run(flag, "notes.txt").err for flag in offered
+    )
 
 
 @pytest.mark.parametrize("as_text", [False, True])
-@pytest.mark.parametrize("dtype", [tf.dtypes.experimental.float8_e5m2, tf.dtypes.experimental.int4], ids=str)
-def test_a_dtype_is_refused_by_its_name(dtype, as_text):
-    graph = graph_def(lambda x: tf.cast(tf.cast(x, dtype), tf.float32), x=[2])
-    assert f"dtype {dtype.name} is not" in refusal(tf.io.write_graph(graph, ".", "model.pb", as_text), code=1)
+def test_a_dtype_that_numpy_lacks_is_read_by_its_name(as_text):
+    graph = graph_def(lambda x: tf.cast(tf.cast(x, tf.dtypes.experimental.float8_e5m2), tf.float32), x=[2])
+    convert(tf.io.write_graph(graph, ".", "model.pb", as_text))
+    assert compute("out.onnx", np.float32([1.1, -13.5]))[0].tolist() == [1, -14]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +129,7 @@ def test_a_line_break_in_the_type_of_an_op_is_spelled_out():
 def test_closed_standard_streams_are_no_fault(words, closed):
     command = [sys.executable, "-m", "flow2onnx", *words, save_dense()]
     ended = subprocess.run(["sh", "-c", f'"$@" {closed}', "sh", *command], stderr=subprocess.PIPE)
-    assert (ended.returncode, ended.stderr) == (0, b"")
+    assert (ended.returncode, without_progress(ended.stderr.decode())) == (0, "")
 
 
 @pytest.mark.parametrize("flag", ["--report", "--plot"])
