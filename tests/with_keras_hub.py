@@ -310,11 +310,15 @@ def test_a_preset_that_windows_has_saved_again_gives_the_same_file():
     assert [each.raw_data for each in onnx.load("out.onnx").graph.initializer] == [e.raw_data for e in before]
 
 
-def test_no_code_from_a_preset_runs():
-    bert().save_to_preset("preset")
-    code = {"module": "keras.layers", "class_name": "Lambda", "config": {"function": ["bytecode"]}}
-    edit_json("preset/config.json", lambda config: config["config"].update(dropout=code))
+def test_code_from_a_preset_runs_only_if_it_is_trusted():
+    images = keras.Input((4, 4, 3), name="images")
+    backbone = keras.Model(images, keras.layers.Lambda(lambda x: x * 2)(images))
+    model = models.ImageClassifier(backbone, num_classes=2)
+    model.save_to_preset("preset")
     assert "--trust-code" in refusal("preset", code=1)
+    convert("preset", "--trust-code")
+    sample = RNG.normal(size=(2, 4, 4, 3)).astype(np.float32)
+    assert_computes(sample, model(sample))
 
 
 @pytest.mark.parametrize("module", ["builtins", "keras_hub.tokenizers"])

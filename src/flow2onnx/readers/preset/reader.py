@@ -42,7 +42,9 @@ def read_preset(
     code = UserCode(plugins, trust_code)
 
     def load(custom_objects: dict[str, object]) -> tuple[Loaded, Any]:
-        with keras.saving.custom_object_scope(custom_objects), json_in_utf8(preset):
+        # KerasHub takes neither the custom objects nor `safe_mode`, so both reach Keras as scopes.
+        safe_mode = import_framework("keras.src.saving.serialization_lib").SafeModeScope(not trust_code)
+        with keras.saving.custom_object_scope(custom_objects), safe_mode, json_in_utf8(preset):
             return load_model(preset), load_image_converter(preset)
 
     # Only the configs of KerasHub's own presets are checked for code and for custom classes. KerasHub never
