@@ -15,7 +15,7 @@ from flow2onnx.precision.growth import NO_GROWTH, Growth
 from flow2onnx.precision.product_inputs import watch_inputs
 from flow2onnx.precision.scheme import Remedy, rewritten
 from flow2onnx.precision.search import Ranked
-from flow2onnx.precision.weight_uses import SchemeByWeight, Weight, matrix_of, picks_rows, with_bias
+from flow2onnx.precision.weight_uses import SchemeByWeight, Weight, picks_rows, with_bias
 from flow2onnx.runtimes import Arrays
 from flow2onnx.targets import Target
 
@@ -65,11 +65,13 @@ class Int4Weights(SchemeByWeight):
         uses = [
             (node, weight) for node in self.nodes_of(self.layers) for weight in self.weights[node].values()
         ]
-        self._tied = {weight for node, weight in uses if not matrix_of(node)}
+        self._tied = {weight for node, weight in uses if node not in self.products}
         readers = Counter(weight for _, weight in uses)
         # Only a weight that one product alone reads is rounded to suit that product's input.
         sole_reader = {
-            w: node for node, w in uses if matrix_of(node) and readers[w] == 1 and w.constant not in shared
+            w: node
+            for node, w in uses
+            if node in self.products and readers[w] == 1 and w.constant not in shared
         }
         seen = watch_inputs(b, list(sole_reader.values()), feeds, for_rounding=fits_rounding)
         self._seen = {weight: seen.get(node[0]) for weight, node in sole_reader.items()}
@@ -114,7 +116,7 @@ class Int4Weights(SchemeByWeight):
         blocks = {
             index: self._in_blocks(each, 8 if layer in in_8_bits else 4) for index, each in weights.items()
         }
-        if matrix_of(layer):
+        if layer in self.products:
             return [with_bias(forms.product(b, node[0], blocks[1], is_tied=weights[1] in self._tied), node)]
         if picks_rows(layer) and node[1].known_shape is not None:
             return [forms.rows(b, node[1], blocks[0])]

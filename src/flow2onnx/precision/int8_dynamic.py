@@ -21,7 +21,7 @@ from flow2onnx.precision.growth import NO_GROWTH, Growth
 from flow2onnx.precision.int8_parameters import clip_pairs, row_limits, weight_pairs
 from flow2onnx.precision.product_inputs import ProductInput, watch_inputs
 from flow2onnx.precision.smoothing import Smoothing, absorb_constants, choose_smoothing
-from flow2onnx.precision.weight_uses import SchemeByWeight, Weight, matrix_of, picks_rows, with_bias
+from flow2onnx.precision.weight_uses import SchemeByWeight, Weight, picks_rows, with_bias
 from flow2onnx.precision.weights import NONE_SHARED, Int8Weights, SharedForm, scale_for
 from flow2onnx.runtimes import Arrays
 from flow2onnx.targets import Target
@@ -59,15 +59,17 @@ class Int8Dynamic(SchemeByWeight):
         self._weights_only = Int8Weights(b, target, growth, shared)
         self._shared = shared
         self._matrices: dict[Weight, _Matrix] = {}
-        self._products = {
+        self._on_integers = {
             node: weight
             for node in self.nodes_of(self.layers)
-            if (weight := matrix_of(node)) and node not in growth.nodes and self._suits_integers(weight)
+            if (weight := self.products.get(node))
+            and node not in growth.nodes
+            and self._suits_integers(weight)
         }
         self._inputs_of: dict[Weight, set[Value]] = defaultdict(set)
-        for node, weight in self._products.items():
+        for node, weight in self._on_integers.items():
             self._inputs_of[weight].add(node[0])
-        self._seen = watch_inputs(b, list(self._products), feeds, for_rounding=fits_rounding)
+        self._seen = watch_inputs(b, list(self._on_integers), feeds, for_rounding=fits_rounding)
         self._smoothings = {x: self._smoothing_of(x, seen) for x, seen in self._seen.items()}
 
     def _suits_integers(self, weight: Weight) -> bool:
@@ -78,7 +80,7 @@ class Int8Dynamic(SchemeByWeight):
 
     def _smoothing_of(self, x: Value, seen: ProductInput) -> Smoothing | None:
         """Choose one smoothing for all the products of a tensor, so that it is quantized only once."""
-        weights = [self._products[node] for node in x.consumers if node in self._products]
+        weights = [self._on_integers[node] for node in x.consumers if node in self._on_integers]
         if not all(map(self._may_be_fitted, weights)):
             return None
         has_no_other_reader = len(weights) == len(x.consumers)
@@ -91,25 +93,20 @@ class Int8Dynamic(SchemeByWeight):
         return len(self._inputs_of[weight]) == 1 and weight.constant not in self._shared
 
     def rewrite(self, b: Builder, node: Node, layer: Node) -> Sequence[Value]:
-        weight = self.weights[layer].get(0 if layer.op == "Gather" else 1)
-        if layer in self._products:
-            return [with_bias(self._integer_product(b, node[0], self._products[layer]), node)]
-        if weight in self._inputs_of and picks_rows(layer):
-            return [self._rows_of_a_tied_weight(b, node[1], weight)]
-        if matrix_of(layer):  # which may read its weight through a Transpose
-            assert weight is not None
+        if layer in self._on_integers:
+            return [with_bias(self._integer_product(b, node[0], self._on_integers[layer]), node)]
+        if picks_rows(layer) and (table := self.weights[layer].get(0)) in self._inputs_of:
+            return [self._rows_of_a_tied_weight(b, node[1], table)]
+        if weight := self.products.get(layer):  # which may read its weight through a Transpose
             return [with_bias(node[0] @ self._weights_only.as_matrix(b, weight.constant, weight.axis), node)]
         return self._weights_only.rewrite(b, node, layer)
 
     def _integer_product(self, b: Builder, x: Value, weight: Weight) -> Value:
         matrix = self._matrix(weight)
-        steps = b.const(matrix.steps, name=weight.constant.name)
-        if weight.axis == 0:  # a tied weight keeps its layout, and the runtime folds this Transpose
-            steps = (
-                b.transpose(steps, [1, 0])
-                if self._is_tied(weight)
-                else b.const(matrix.steps.T, name=steps.name)
-            )
+        if weight.axis == 0 and self._is_tied(weight):  # it keeps its layout, and runtimes fold the Transpose
+            steps = b.transpose(b.const(matrix.steps, name=weight.constant.name), [1, 0])
+        else:
+            steps = b.const(matrix.steps if weight.axis else matrix.steps.T, name=weight.constant.name)
         x = matrix.smoothing.applied(x) if matrix.smoothing else x
         integers, scale, zero_point = b.ops("DynamicQuantizeLinear", 3, x)
         product = b.cast(b.op("MatMulInteger", integers, steps, zero_point), FLOAT32) * (scale * matrix.scale)

@@ -74,6 +74,7 @@ def lower_to_scheme(
         replace(each, name=inner_names[each.name], is_lowered=False) if each.name in inner_names else each
         for each in choice.outputs
     ]
+    labels = not_floats(flow)
     evidence = Evidence(
         precision=precision.name,
         min_snr=precision.budget,
@@ -81,7 +82,7 @@ def lower_to_scheme(
         samples=samples.count(samples.judged),
         calibration_samples=samples.count(samples.calibration) if samples.holds_out else 0,
         samples_are_generated=precision.sample_inputs is None,
-        outputs=[output_error(each, is_float=each.name not in not_floats(flow)) for each in outputs],
+        outputs=[output_error(each, is_float=each.name not in labels) for each in outputs],
         lowered_layers=len(choice.lowered),
         kept_layers=[_layer(scheme, node, kept=why) for node, why in _reasons(scheme, choice).items()],
         widened_layers=[_layer(scheme, node) for node in choice.widened],

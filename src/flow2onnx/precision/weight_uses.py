@@ -103,6 +103,9 @@ class SchemeByWeight(Scheme):
     def __init__(self, b: Builder, growth: Growth) -> None:
         super().__init__(b)
         self.weights = {node: found for node in b.model.graph.walk() if (found := weights_of(node))}
+        # The nodes that are matrix products. `matrix_of` reads the whole weight, so it is not asked again for
+        # each variant.
+        self.products = {node: weight for node in self.weights if (weight := matrix_of(node))}
         self._groups = _groups_that_share_weights(self.weights)
         for layer, nodes in self._groups.items():
             # An exact node's weights must not be rounded, as with `rates` in Sin(position * rates).

@@ -52,12 +52,14 @@ def read_preset(
     configs = [preset.config, preset.task_config, preset.optional_config("image_converter.json")]
     with code.names_for_lambdas(keras):
         loaded, converter = build_model(
-            keras, configs * preset.is_own, preset.folder / "config.json", code, load
+            keras, configs if preset.is_own else [], preset.folder / "config.json", code, load
         )
         model = read_hub_model(loaded.model, None, inputs, outputs, image_converter, converter)
 
     labels = None if loaded.why_backbone or not hasattr(loaded.model, "num_classes") else preset.labels()
-    notes = [f"this is the backbone alone, without a head: {loaded.why_backbone}"] * bool(loaded.why_backbone)
+    notes = (
+        [f"this is the backbone alone, without a head: {loaded.why_backbone}"] if loaded.why_backbone else []
+    )
     return replace(
         model,
         original=replace(model.original, format="preset", files=preset.files()),
