@@ -3,6 +3,7 @@
     stage           verifies the float32 model, and hands it to one of the next two
     one_scheme      lowers it to one precision. `schemes` has the `Scheme` for each, which makes variants of
                     the model. `budget` and `search` find the fewest layers to keep in more bits
+    needs           has the table of what each precision needs
     fastest         does that for each precision, and times the results
     judging, meter  measure a variant, or with `finished_file` a file that was written earlier
     measurement     defines the figure and its uncertainty

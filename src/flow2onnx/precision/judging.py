@@ -25,6 +25,7 @@ from flow2onnx.precision.calls import Interface
 from flow2onnx.precision.dataflow import Dataflow
 from flow2onnx.precision.masks import Masks
 from flow2onnx.precision.meter import REAL_ROUNDING, Meter, target_runtimes
+from flow2onnx.precision.needs import needs_of
 from flow2onnx.precision.outputs import amounts_among_integers, not_floats, random_sources
 from flow2onnx.precision.probe import Probe
 from flow2onnx.precision.samples import Float32File, Samples
@@ -68,7 +69,7 @@ class Judge:
 
     def for_precision(self, name: str) -> "Judge":
         """Return a judge for one of the precisions that `auto` tries, with the same samples and budget."""
-        meter = self.meter.with_first(REAL_ROUNDING) if name == "float16" else self.meter
+        meter = self.meter.with_first(REAL_ROUNDING) if needs_of(name).is_float16 else self.meter
         return replace(self, precision=replace(self.precision, name=name, is_plotted=False), meter=meter)
 
     def prepare(self, watched: Sequence[Value], fewest_to_hold_out: float = math.inf) -> Prepared | Verdict:
@@ -132,7 +133,7 @@ def judging(
         constant.load = partial(np.asarray, np.asarray(constant.array(), order="C"))
     flow = Dataflow(b.model)
     interface = Interface(b.model.states, amounts_among_integers(flow))
-    runtimes = [REAL_ROUNDING, ONNXRUNTIME] if precision.name == "float16" else [ONNXRUNTIME]
+    runtimes = [REAL_ROUNDING, ONNXRUNTIME] if needs_of(precision.name).is_float16 else [ONNXRUNTIME]
     if baseline.settings:
         runtimes += target_runtimes(target, compares=True)
     try:

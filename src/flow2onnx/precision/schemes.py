@@ -1,33 +1,23 @@
-"""What each value of `--precision` needs, and the `Scheme` that stands for it."""
+"""The `Scheme` that stands for each value of `--precision`."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 
 from flow2onnx.builder import Builder
 from flow2onnx.errors import UnsupportedError
-from flow2onnx.options import AUTO, Precision
 from flow2onnx.precision.dataflow import Dataflow
 from flow2onnx.precision.float16 import Float16
 from flow2onnx.precision.growth import find_growth
-from flow2onnx.precision.int4 import Int4Weights, block_forms_of
+from flow2onnx.precision.int4 import Int4Weights
 from flow2onnx.precision.int8 import Int8
 from flow2onnx.precision.int8_dynamic import Int8Dynamic
 from flow2onnx.precision.judging import Judge, Prepared
+from flow2onnx.precision.needs import needs_of
 from flow2onnx.precision.scheme import Scheme
 from flow2onnx.precision.shared_weights import SharedWeights
 from flow2onnx.precision.weights import Int8Weights
 from flow2onnx.runtimes import Arrays
 from flow2onnx.targets import Target
-
-# The number of batches of the user's samples from which a scheme is fitted to some and judged on the others.
-# int8 always does that. A scheme that is not listed never does.
-_FEWEST_TO_FIT = {"int8": 0, "int8-dynamic": 16, "int4-weights": 16, AUTO: 16}
-
-
-def fewest_to_hold_out(precision: Precision) -> float:
-    """Return the fewest batches for which some are held out from calibration, or infinity for never."""
-    return _FEWEST_TO_FIT.get(precision.name, math.inf)
 
 
 def refuse_what_cannot_be_lowered(b: Builder, target: Target, name: str) -> None:
@@ -37,14 +27,7 @@ def refuse_what_cannot_be_lowered(b: Builder, target: Target, name: str) -> None
             "the model is quantized already: leave out --precision, or start from its float version,"
             " which --dequantize makes of a TensorFlow Lite model"
         )
-    if name == "int8":
-        b.require(13, "int8 with a scale per channel")
-    if name == "int4-weights":
-        block_forms_of(target).check(b)
-    if name == "int8-dynamic" and target.symmetric_int8:
-        raise UnsupportedError(
-            "the target cannot quantize as it runs: choose --precision int8 or int8-weights"
-        )
+    needs_of(name).check(b, target)
 
 
 def make_scheme(judge: Judge, prepared: Prepared, shared: SharedWeights) -> Scheme:

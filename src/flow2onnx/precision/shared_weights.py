@@ -20,6 +20,7 @@ from flow2onnx.ir.edits import remove_dead_nodes
 from flow2onnx.onnx_file.streams import digest
 from flow2onnx.precision.int8_layers import is_integer_product
 from flow2onnx.precision.int8_parameters import Surroundings, parameters
+from flow2onnx.precision.needs import Needs
 from flow2onnx.precision.scheme import stored
 from flow2onnx.precision.weight_rounding import InputStatistics
 from flow2onnx.precision.weights import SharedForm, channel_axis, quantize, weight_inputs
@@ -33,16 +34,16 @@ Copies = tuple[Value, ...]  # one weight, as a constant of each model that has i
 class SharedWeights:
     """The matrices and kernels that more than one of the models has."""
 
-    def __init__(self, builders: Sequence[Builder], precision: str) -> None:
-        self._weights = _find_shared(builders, (FLOAT32,) if precision == "float16" else (FLOAT32, FLOAT16))
+    def __init__(self, builders: Sequence[Builder], needs: Needs) -> None:
+        self._weights = _find_shared(builders, (FLOAT32,) if needs.is_float16 else (FLOAT32, FLOAT16))
         self._in_float32: set[Value] = set()
         self.forms: dict[Value, SharedForm] = {}  # of the constants, in 8 bits
         self.constants = {constant for copies in self._weights for constant in copies}
-        if not precision.startswith("int8"):
+        if not needs.shares_int8_weights:
             return  # equal weights round to equal ones
         nodes = [node for b in builders for node in b.model.graph.walk()]
         for copies, readers in zip(self._weights, _readers(self._weights, nodes)):
-            if form := _form(copies, readers, runs_on_integers=precision != "int8-weights"):
+            if form := _form(copies, readers, runs_on_integers=needs.multiplies_int8):
                 self.forms |= dict.fromkeys(copies, form)
 
     def is_needed_in_float32(self, node: Node) -> bool:

@@ -10,9 +10,10 @@ from flow2onnx.options import AUTO, Precision, Progress
 from flow2onnx.precision.baseline import Baseline
 from flow2onnx.precision.fastest import fastest
 from flow2onnx.precision.judging import judging
+from flow2onnx.precision.needs import needs_of
 from flow2onnx.precision.one_scheme import Lowered, lower_to_scheme
 from flow2onnx.precision.outputs import floats_behind_labels, not_floats
-from flow2onnx.precision.schemes import fewest_to_hold_out, refuse_what_cannot_be_lowered
+from flow2onnx.precision.schemes import refuse_what_cannot_be_lowered
 from flow2onnx.precision.shared_weights import SharedWeights
 from flow2onnx.targets import Target
 from flow2onnx.targets.shared_weights import store_shared_weights_once
@@ -39,7 +40,7 @@ def lower_precision(models: Sequence[Lowering], progress: Progress) -> list[Lowe
     """
     for model in models:
         store_shared_weights_once(model.builder)
-    shared = SharedWeights([model.builder for model in models], models[0].precision.name)
+    shared = SharedWeights([model.builder for model in models], needs_of(models[0].precision.name))
     results: dict[int, Lowered] = {}
 
     def is_pending(index: int) -> bool:
@@ -60,7 +61,7 @@ def _lower(model: Lowering, shared: SharedWeights, progress: Progress) -> Lowere
     precision = model.precision
     with judging(*model, progress) as judge:
         watched = floats_behind_labels(judge.flow, not_floats(judge.flow))
-        prepared = judge.prepare(watched, fewest_to_hold_out(precision))
+        prepared = judge.prepare(watched, needs_of(precision.name).fewest_to_hold_out)
         if isinstance(prepared, Verdict):
             judge.b.note(f"the file stays in float32, which has to match before {precision.name} can")
             return Lowered(judge.b, prepared)
@@ -72,6 +73,6 @@ def _lower(model: Lowering, shared: SharedWeights, progress: Progress) -> Lowere
     # Passing the winner as `--precision` must write the same file. If that would hold no samples out, while
     # `auto` has, the winner is searched again on all the samples.
     chosen = replace(precision, name=best.evidence.precision, is_plotted=False)
-    if prepared.samples.holds_out and math.isinf(fewest_to_hold_out(chosen)):
+    if prepared.samples.holds_out and math.isinf(needs_of(chosen.name).fewest_to_hold_out):
         return _lower(model._replace(precision=chosen), shared, progress)._replace(survey=best.survey)
     return best
