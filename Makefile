@@ -27,7 +27,7 @@ test: .venv/has-test .venv/node_modules/onnxruntime-web $(TESTED_RELEASES:%=.ven
 test-oldest: .venv/oldest/ready .venv/oldest-jax/ready .venv/oldest-hub/ready .venv/beside-tensorflow/ready
 	PYTHONPATH=src .venv/oldest/bin/pytest -p no:cacheprovider tests/test_common_models.py tests/common_tensorrt.py
 	PYTHONPATH=src .venv/oldest-jax/bin/pytest -p no:cacheprovider tests/test_common_jax.py
-	PYTHONPATH=src .venv/oldest-hub/bin/pytest -p no:cacheprovider tests/with_keras_hub.py
+	PYTHONPATH=src .venv/oldest-hub/bin/pytest -p no:cacheprovider tests/with_*.py
 	.venv/beside-tensorflow/bin/pytest -p no:cacheprovider tests/beside_tensorflow.py
 
 releases: $(RELEASES:%=.venv/releases/%/ready)

@@ -83,7 +83,7 @@ def _package_of(name: str) -> str:
     `tf_keras` is pinned to the installed TensorFlow's version, since for any other release pip would replace
     TensorFlow. KerasHub works with only some versions of Keras, so it comes with our extra, which pins those.
     """
-    if name in ("keras_hub", "huggingface_hub", "safetensors"):
+    if name.partition(".")[0] in ("keras_hub", "huggingface_hub", "safetensors", "sentencepiece"):
         return '"flow2onnx[hub]"'
     if name == "tf_keras":
         major, minor, *_ = import_framework("tensorflow").__version__.split(".")

@@ -34,17 +34,21 @@ def check_replaceable(data: Path, new_data: Path, replaced_models: Collection[Pa
     """
     if not data.exists() or filecmp.cmp(data, new_data, shallow=False):
         return
-    models = _models_that_read(data)
-    replaced = {os.path.realpath(model) for model in replaced_models}
-    if others := [model for model in models if os.path.realpath(model) not in replaced]:
-        raise UsageError(
-            f"{others[0]} reads its weights from {data.name}, which this run would replace:"
-            " move both to another folder, or choose another --output"
-        )
-    if not models:
+    check_no_other_reader(data, replaced_models)
+    if not _models_that_read(data):
         raise UsageError(
             f"the weights would go to {data}, which exists and belongs to no model that this run replaces:"
             " move or remove it, or choose another --output"
+        )
+
+
+def check_no_other_reader(data: Path, replaced_models: Collection[Path]) -> None:
+    """Refuse to replace `data` if a model beside it reads it and is not among `replaced_models`."""
+    replaced = {os.path.realpath(model) for model in replaced_models}
+    if others := [model for model in _models_that_read(data) if os.path.realpath(model) not in replaced]:
+        raise UsageError(
+            f"{others[0]} reads its weights from {data.name}, which this run would replace:"
+            " move both to another folder, or choose another --output"
         )
 
 

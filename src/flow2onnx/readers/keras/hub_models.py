@@ -19,7 +19,7 @@ from flow2onnx.readers import keras_interface
 from flow2onnx.readers.frameworks import import_framework, quiet
 from flow2onnx.readers.in_memory import read_keras_model
 from flow2onnx.readers.keras.hub_classes import is_hub_object
-from flow2onnx.readers.keras.tokenizer_files import read_tokenizer_files
+from flow2onnx.readers.tokenizers.files import read_tokenizer_files
 from flow2onnx.source.graph import SourceModel
 
 _IMAGE_KEYS = ("images", "pixel_values")  # what KerasHub's models call the images in a dict of inputs
@@ -107,7 +107,7 @@ def _note_on_converter(converter: Any) -> str:
 
 def _tokenizer_files(model: Any, preprocessor: Any) -> dict[str, bytes]:
     """Return the files of a task's tokenizer, as a preset holds them, or none if it has no tokenizer."""
-    if not hasattr(preprocessor, "save_to_preset"):
+    if not hasattr(preprocessor, "save_to_preset") or not _has_tokenizer(preprocessor):
         return {}
     keras = import_framework("keras")
     with tempfile.TemporaryDirectory(prefix="flow2onnx-") as scratch, quiet():
@@ -115,3 +115,9 @@ def _tokenizer_files(model: Any, preprocessor: Any) -> dict[str, bytes]:
         backbone = keras.saving.serialize_keras_object(model.backbone)
         Path(scratch, "config.json").write_text(json.dumps(backbone, indent=4), encoding="utf-8")
         return read_tokenizer_files(Path(scratch))
+
+
+def _has_tokenizer(preprocessor: Any) -> bool:
+    """Tell whether a layer of the preprocessor is a tokenizer. Some have several, under other names."""
+    tokenizer_class = import_framework("keras_hub").tokenizers.Tokenizer
+    return any(isinstance(layer, tokenizer_class) for layer in preprocessor._flatten_layers())

@@ -8,7 +8,6 @@ from typing import Any
 from flow2onnx.readers.frameworks import import_framework
 from flow2onnx.readers.keras.config import build_model
 from flow2onnx.readers.keras.hub_models import read_hub_model
-from flow2onnx.readers.keras.tokenizer_files import read_tokenizer_files
 from flow2onnx.readers.keras.user_code import UserCode
 from flow2onnx.readers.preset.download import DESCRIPTIONS, WEIGHTS, local_folder
 from flow2onnx.readers.preset.folder import Preset
@@ -19,6 +18,7 @@ from flow2onnx.readers.preset.loading import (
     refuse_unknown_architecture,
 )
 from flow2onnx.readers.preset.plain_json import json_in_utf8
+from flow2onnx.readers.tokenizers.files import read_tokenizer_files
 from flow2onnx.source.graph import SourceModel
 
 LABELS_KEY = "labels"  # in the file's metadata
