@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := .venv/installer/bin/uv
+NODE_MODULES := .venv/node_modules/@huggingface/transformers
+export NODE_PATH := $(CURDIR)/.venv/node_modules
 
 # Without cached bytecode, every start of the command compiles it again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,10 +23,10 @@ demo: .venv/has-tensorflow
 	$(BIN)/python examples/demo_model.py build
 	$(BIN)/flow2onnx build/demo --output build/demo.onnx --require-verified
 
-test: .venv/has-test .venv/node_modules/onnxruntime-web $(TESTED_RELEASES:%=.venv/releases/%/ready)
-	NODE_PATH=$(CURDIR)/.venv/node_modules $(BIN)/pytest -n 2 --dist worksteal --opset 11,18,23
+test: .venv/has-test $(NODE_MODULES) $(TESTED_RELEASES:%=.venv/releases/%/ready)
+	$(BIN)/pytest -n 2 --dist worksteal --opset 11,18,23
 
-test-oldest: .venv/oldest/ready .venv/oldest-jax/ready .venv/oldest-hub/ready .venv/beside-tensorflow/ready
+test-oldest: .venv/oldest/ready .venv/oldest-jax/ready .venv/oldest-hub/ready .venv/beside-tensorflow/ready $(NODE_MODULES)
 	PYTHONPATH=src .venv/oldest/bin/pytest -p no:cacheprovider tests/test_common_models.py tests/common_tensorrt.py
 	PYTHONPATH=src .venv/oldest-jax/bin/pytest -p no:cacheprovider tests/test_common_jax.py
 	PYTHONPATH=src .venv/oldest-hub/bin/pytest -p no:cacheprovider tests/with_*.py
@@ -46,9 +48,9 @@ bench: .venv/has-bench
 	touch $@
 
 # One command installs all, since npm removes what an earlier one has not saved.
-.venv/node_modules/onnxruntime-web: | .venv/pyvenv.cfg
+$(NODE_MODULES): | .venv/pyvenv.cfg
 	npm install --prefix .venv --no-save --no-package-lock --ignore-scripts --silent \
-		@tensorflow/tfjs@4 onnxruntime-web@1 protobufjs@7
+		@huggingface/transformers@4 @tensorflow/tfjs@4 onnxruntime-web@1 protobufjs@7
 
 .venv/oldest/ready .venv/oldest-jax/ready .venv/oldest-hub/ready: pyproject.toml tools/generate/lowest_versions.py | $(UV)
 	$(UV) venv --quiet --clear --python $(BIN)/python $(@D)

@@ -3,9 +3,6 @@
 These need KerasHub, so `make test-oldest` runs them.
 """
 
-import argparse
-import inspect
-import io
 import json
 from functools import cache
 from pathlib import Path
@@ -27,13 +24,9 @@ from flow2onnx.readers.tokenizers import byte_pairs, check, tokenizer_of_model, 
 from flow2onnx.runtimes import genai_tokenizer
 from flow2onnx.source.tokenizer import Tokenizer
 from flow2onnx.writer.generation_configs import DecoderDescription, config_files
+from tiny_tokenizers import AS_GEMMA, AS_LLAMA, LINES, sentence_pieces
 
-LINES = [*inspect.getsource(argparse).splitlines(keepends=True), *check.AWKWARD_TEXTS[:2] * 40]
 TEXTS = [*check.PLAIN_TEXTS, *check.AWKWARD_TEXTS]
-AS_LLAMA = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
-AS_LLAMA |= {"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True}
-AS_GEMMA = AS_LLAMA | {"add_dummy_prefix": False, "user_defined_symbols": ["<x>", "\n", "▁▁", "▁▁▁", "▁▁▁▁"]}
-AS_GEMMA |= {"pad_id": 3, "bos_piece": "<bos>", "eos_piece": "<eos>"}
 LLAMA3_TOKENS = [
     "<|begin_of_text|>",
     "<|end_of_text|>",
@@ -57,14 +50,6 @@ def genai_in_process(request, monkeypatch):
 
     if not request.node.get_closest_marker("own_children"):
         monkeypatch.setattr(check, "Child", InProcess)
-
-
-def sentence_pieces(**settings):
-    proto = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(LINES), model_writer=proto, vocab_size=600, minloglevel=2, **settings
-    )
-    return proto.getvalue()
 
 
 @cache
