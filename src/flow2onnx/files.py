@@ -104,6 +104,22 @@ def temporary_file(name: str, content: bytes) -> Iterator[Path]:
             del _temporary[key]
 
 
+def map_content(chunks: Iterable[bytes | memoryview]) -> mmap.mmap:
+    """Write bytes to a file without a name, and map that read-only. The system removes it with the map.
+
+    `release_pages` frees the memory of this map too.
+    """
+    import tempfile
+
+    with tempfile.TemporaryFile(prefix="flow2onnx-") as file:
+        file.writelines(chunks)
+        file.flush()
+        with _maps_lock:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            _maps[mapped] = ""
+    return mapped
+
+
 def sha256_of(path: Path) -> str:
     """Return a file's SHA-256 in hex, as `sha256sum` prints it."""
     import hashlib

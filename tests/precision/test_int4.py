@@ -53,6 +53,7 @@ def test_a_tied_embedding_is_stored_once(flags, min_snr, bytes_of_a_block):
     tables = [array.shape for array in initializers().values() if array.size > 256 and len(array) == 64]
     assert tables == [(64, 2, bytes_of_a_block)]
     assert (run.ops["GatherBlockQuantized"], run.ops["MatMulNBits"]) == ((1, 2) if flags else (0, 0))
+    assert as_onnxruntime_runs_it()["MatMulNBits"] == 2
     assert ratio(*results(IDS)) > min_snr
     assert run.report["result"]["oldest_releases"] == {"onnxruntime": ["1.23" if flags else "1.20"]}
     assert results(IDS[:0])[0].shape == (0, 7, 64)
@@ -93,8 +94,9 @@ def test_samples_make_the_errors_cancel():
 
 
 @pytest.mark.parametrize("target", ["openvino", "tract"])
-def test_another_runtime_is_right_or_refused(target):
-    save(mlp, ["n", 32], opset=21)
+@pytest.mark.parametrize(("model", "size", "dtype"), [(mlp, 32, np.float32), (tied_embedding, "t", np.int64)])
+def test_another_runtime_is_right_or_refused(target, model, size, dtype):
+    save(model, ["n", size], opset=21, dtype=dtype)
     run = lower("int4-weights", "--min-snr", "10", "--target", target)
     assert run.status == "verified" if run.code == 0 else run.code == 1 and not Path("out.onnx").exists()
 

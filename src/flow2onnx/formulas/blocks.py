@@ -5,6 +5,7 @@ into blocks of 32 numbers, or of 16 if it is shorter than 32, and each block has
 quantized integers are called *steps*. A target that has better ops for blocks has its own `BlockForms`.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from flow2onnx.builder import Builder
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import FLOAT32, Array, narrow_type
 
+_UINT8 = np.dtype(np.uint8)
 BLOCK_OPSET = 21  # from which DequantizeLinear takes blocks and int4
 
 
@@ -30,9 +32,19 @@ class Blocks(NamedTuple):
         floats: Array = self.steps * self.scales.astype(FLOAT32)
         return floats.reshape(len(self.steps), -1)[:, : self.length]
 
-    def unsigned(self) -> Array:
-        """Return the steps as uint8, with the middle of the range, 8 or 128, for zero."""
-        return self.steps.view(np.uint8) + np.uint8(2 ** (self.bits - 1))  # which wraps around
+    def packed_by(self, b: Builder, pack: Callable[[Array, int], Array]) -> Value:
+        """Return `pack(steps, bits)` as a constant of bytes, [rows, blocks, bytes of a block].
+
+        It is lazy, like each other form of the steps, so that no model holds a second copy of them.
+        """
+        rows, count, size = self.steps.shape
+        shape = rows, count, size * self.bits // 8
+        return b.computed(pack, [b.const(self.steps, name=self.name)], _UINT8, shape, self.bits)
+
+
+def unsigned(steps: Array, bits: int) -> Array:
+    """Return steps as uint8, with the middle of the range, 8 or 128, for zero."""
+    return steps.view(np.uint8) + np.uint8(2 ** (bits - 1))  # which wraps around
 
 
 class BlockForms:
@@ -49,14 +61,15 @@ class BlockForms:
     def product(self, b: Builder, x: Value, blocks: Blocks, *, is_tied: bool) -> Value:
         """Multiply `x` with the transposed matrix.
 
-        Unless the weight is tied, this is DequantizeLinear and MatMul, which onnxruntime fuses into a kernel
-        on the packed bits. A tied weight is unpacked to float32.
+        This is DequantizeLinear and MatMul, which onnxruntime fuses into an integer kernel. A tied weight
+        is unpacked to float32 if the target cannot unpack its bytes in integers.
         """
-        if is_tied:
+        if is_tied and not (b.supports("BitShift", _UINT8) and b.supports("BitwiseAnd", _UINT8)):
             return x @ b.transpose(self.matrix(b, blocks), [1, 0])
+        matrix = _dequantized_table(b, blocks) if is_tied else dequantized(b, blocks, axis=0)
         if x.rank == 2:  # with its bias, onnxruntime would make a Gemm of it, and then not fuse the weights
-            return b.squeeze(b.unsqueeze(x, [0]) @ dequantized(b, blocks, axis=0), [0])
-        return x @ dequantized(b, blocks, axis=0)
+            return b.squeeze(b.unsqueeze(x, [0]) @ matrix, [0])
+        return x @ matrix
 
     def rows(self, b: Builder, indices: Value, blocks: Blocks) -> Value:
         """Look up rows. They are picked first, so that the table stays packed in memory too."""
@@ -71,6 +84,11 @@ class BlockForms:
 class DequantizedBlocks(BlockForms):
     """The forms for a target that takes integer weights only through DequantizeLinear."""
 
+    def product(self, b: Builder, x: Value, blocks: Blocks, *, is_tied: bool) -> Value:
+        if is_tied:
+            return x @ b.transpose(self.matrix(b, blocks), [1, 0])
+        return super().product(b, x, blocks, is_tied=False)
+
     def rows(self, b: Builder, indices: Value, blocks: Blocks) -> Value:
         return b.gather(self.matrix(b, blocks), indices)
 
@@ -80,30 +98,55 @@ class DequantizedBlocks(BlockForms):
 
 def dequantized(b: Builder, blocks: Blocks, axis: int) -> Value:
     """Return DequantizeLinear with its blocks along `axis`: the matrix for 1, and its transpose for 0."""
-    steps = blocks.steps.reshape(len(blocks.steps), -1)[:, : blocks.length]
-    steps, scales = (np.moveaxis(array, 1, axis) for array in (steps, blocks.scales[..., 0]))
-    dtype = narrow_type("int4") if blocks.bits == 4 else steps.dtype
-    constant = b.const(steps.astype(dtype, order="C"), name=blocks.name)
-    return b.op(
-        "DequantizeLinear", constant, float_scales(b, scales), axis=axis, block_size=blocks.steps.shape[2]
+    dtype = narrow_type("int4") if blocks.bits == 4 else blocks.steps.dtype
+    rows, _, size = blocks.steps.shape
+    shape = (rows, blocks.length) if axis else (blocks.length, rows)
+    steps = b.computed(
+        _as_matrix, [b.const(blocks.steps, name=blocks.name)], dtype, shape, blocks.length, axis
     )
+    scales = float_scales(b, np.moveaxis(blocks.scales[..., 0], 1, axis))
+    return b.op("DequantizeLinear", steps, scales, axis=axis, block_size=size)
+
+
+def _as_matrix(steps: Array, length: int, axis: int) -> Array:
+    """[rows, blocks, block size]  ->  [rows, length] for the axis 1, and its transpose for 0"""
+    return np.moveaxis(steps.reshape(len(steps), -1)[:, :length], 1, axis)
 
 
 def float_scales(b: Builder, scales: Array) -> Value:
     """Return scales in float32. Those in float16 are stored so, and cast as the file loads."""
-    return b.cast(b.const(np.ascontiguousarray(scales)), FLOAT32)
+    return b.cast(b.const(scales), FLOAT32)
 
 
 def _tables(b: Builder, blocks: Blocks) -> tuple[Value, Value]:
-    """Return the steps as bytes, and the scales. Gather takes no int4, so we pack two steps into a uint8.
+    """Return the steps as bytes, and the scales. Gather takes no int4, so we pack two steps into a uint8."""
+    stored = blocks.packed_by(b, _in_halves) if blocks.bits == 4 else b.const(blocks.steps, name=blocks.name)
+    return stored, b.const(blocks.scales)
 
-    The low bits of a block's bytes hold its first half, and the high bits its second.
+
+def _in_halves(steps: Array, bits: int) -> Array:
+    """Put the first half of each block into the low bits of its bytes, and the second into the high bits."""
+    first, second = np.split(unsigned(steps, bits), 2, axis=2)
+    return np.asarray(first | second << 4)
+
+
+def _dequantized_table(b: Builder, blocks: Blocks) -> Value:
+    """Return the transposed matrix as a DequantizeLinear of `_tables`, with a byte for each step.
+
+    Runtimes fold the nodes in front of it as they load the file. In floats, their results would take several
+    times the memory of the whole float32 matrix.
     """
-    stored = blocks.steps
+    steps, scales = _tables(b, blocks)
+    rows, count, size = blocks.steps.shape
+    zero_points = []
     if blocks.bits == 4:
-        first, second = np.split(blocks.unsigned(), 2, axis=2)
-        stored = first | second << 4
-    return b.const(stored, name=blocks.name), b.const(blocks.scales)
+        halves = b.op("BitwiseAnd", steps, 15), b.op("BitShift", steps, 4, direction="RIGHT")
+        steps = b.op("Concat", *halves, axis=-1)
+        zero_points = [b.op("Expand", b.const(8, _UINT8), np.array([count, rows]))]
+    steps = without_filling(b, b.op("Reshape", steps, np.array([rows, -1])), blocks)
+    scales = b.cast(b.op("Reshape", scales, np.array([rows, -1])), FLOAT32)
+    inputs = b.transpose(steps, [1, 0]), b.transpose(scales, [1, 0]), *zero_points
+    return b.op("DequantizeLinear", *inputs, axis=0, block_size=size)
 
 
 def _unpacked(b: Builder, blocks: Blocks, stored: Value, scales: Value) -> Value:

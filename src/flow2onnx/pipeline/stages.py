@@ -226,6 +226,8 @@ class JobReplay:
         folder: Path,
         target: targets.Target,
         after_lowering: Callable[[Builder], object] | None = None,
+        *,
+        external_data: bool = False,
     ) -> Draft:
         """Lower a graph for `target`, and write it into `folder`. `b` cannot be used again.
 
@@ -234,7 +236,7 @@ class JobReplay:
         part = Part(self.job, self.job.passes, target)
         part.builder = b
         bundle = Bundle([part])
-        bundle.destination = SingleFile(Staging(folder / "model.onnx", folder, ()))
+        bundle.destination = SingleFile(Staging(folder / "model.onnx", folder, ()), external_data)
         run_stages(bundle, first=lower_to_target, last=lower_to_target)
         if after_lowering:
             after_lowering(b)

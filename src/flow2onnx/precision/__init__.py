@@ -6,6 +6,7 @@
     needs           has the table of what each precision needs
     fastest         does that for each precision, and times the results
     judging, meter  measure a variant, or with `finished_file` a file that was written earlier
+    ready_weights   holds the weights for all variants, outside memory if they are large
     measurement     defines the figure and its uncertainty
     masks, growth   read from the graph what no sample shows: which elements are no signal, and which tensors
                     can outgrow the samples

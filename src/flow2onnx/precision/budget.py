@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
 
+from flow2onnx.builder.constants import element_count
 from flow2onnx.ir import Node, Value
 from flow2onnx.options import Progress
 from flow2onnx.precision import search
@@ -37,6 +38,9 @@ from flow2onnx.runtimes.errors import RunError
 _RANKING_WORK = 6 * 10**7
 _FEWEST_BATCHES, _MOST_BATCHES = 2, 16
 _USES_OF_AN_INPUT = 64  # a rough count of how often a network touches each element
+_WORK_OF_A_NODE = 5 * 10**4  # to copy it and to load it in onnxruntime
+_WORK_OF_ALL_TRIALS = 6 * 10**9
+_TRIALS_OF_A_LARGE_MODEL = 48  # which it gets even if they take more work
 _CALLS_PER_BATCH = 4  # a model with state gets this many times the calls, as its errors take time to show
 # The error of clipping is estimated from a few extremes and may be too low, so it is multiplied by this.
 _CLIPPING_SAFETY = 4
@@ -160,10 +164,13 @@ class Trials:
         This uses a few calibration samples. The judged ones only decide how many layers are kept.
         """
         scheme, samples = self.scheme, self.samples
-        weights = sum(constant.array().size for constant in scheme.original.model.graph.constants())
+        graph = scheme.original.model.graph
+        weights = sum(map(element_count, graph.constants()))
         inputs = sum(getattr(array, "size", 0) for array in next(samples.feeds([0])).values())
-        affordable = _RANKING_WORK // (1 + weights + _USES_OF_AN_INPUT * inputs)
-        count = min(max(affordable, _FEWEST_BATCHES), _MOST_BATCHES)
+        of_a_batch = 1 + weights + _USES_OF_AN_INPUT * inputs
+        count = min(max(_RANKING_WORK // of_a_batch, _FEWEST_BATCHES), _MOST_BATCHES)
+        of_a_trial = count * of_a_batch + _WORK_OF_A_NODE * len(graph.nodes)
+        most_trials = max(_WORK_OF_ALL_TRIALS // of_a_trial, _TRIALS_OF_A_LARGE_MODEL)
         calls = list(
             samples.calibration_calls(self.masks, count * (_CALLS_PER_BATCH if samples.has_state else 1))
         )
@@ -180,7 +187,7 @@ class Trials:
                 return search.power(-DECIBEL_LIMIT)
             return search.power(min((each.measured for each in outputs), default=DECIBEL_LIMIT))
 
-        return search.rank(scheme.layers, error_of, search.power(self.min_snr))
+        return search.rank(scheme.kinds(), error_of, search.power(self.min_snr), most_trials)
 
 
 def _least_score(outputs: Iterable[Measurement]) -> float:

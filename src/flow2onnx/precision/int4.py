@@ -10,6 +10,7 @@ from flow2onnx.builder import Builder
 from flow2onnx.builder.constants import element_count
 from flow2onnx.formulas.blocks import BlockForms, Blocks, DequantizedBlocks
 from flow2onnx.ir import Node, Value
+from flow2onnx.ir.dtypes import FLOAT32, Array
 from flow2onnx.precision.block_rounding import in_blocks
 from flow2onnx.precision.growth import NO_GROWTH, Growth
 from flow2onnx.precision.product_inputs import watch_inputs
@@ -28,16 +29,26 @@ def block_forms_of(target: Target) -> BlockForms:
 
 
 class _Simulated(BlockForms):
-    """Computes with float32 weights that have the values of the blocks."""
+    """Computes with float32 weights that have the values of the blocks.
+
+    They are lazy, so only the `Probe` that runs them holds them, and they are freed as soon as that is.
+    """
 
     def product(self, b: Builder, x: Value, blocks: Blocks, *, is_tied: bool) -> Value:
-        return x @ b.const(np.ascontiguousarray(blocks.floats().T))
+        return x @ b.transpose(self.matrix(b, blocks), [1, 0])
 
     def rows(self, b: Builder, indices: Value, blocks: Blocks) -> Value:
         return b.gather(self.matrix(b, blocks), indices)
 
     def matrix(self, b: Builder, blocks: Blocks) -> Value:
-        return b.const(np.ascontiguousarray(blocks.floats()))
+        parts = [b.const(blocks.steps), b.const(blocks.scales)]
+        return b.computed(
+            _floats, parts, FLOAT32, (len(blocks.steps), blocks.length), blocks.bits, blocks.length
+        )
+
+
+def _floats(steps: Array, scales: Array, bits: int, length: int) -> Array:
+    return np.ascontiguousarray(Blocks(steps, scales, bits, length).floats())
 
 
 class Int4Weights(SchemeByWeight):

@@ -10,7 +10,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -28,6 +27,7 @@ from flow2onnx.precision.meter import REAL_ROUNDING, Meter, target_runtimes
 from flow2onnx.precision.needs import needs_of
 from flow2onnx.precision.outputs import amounts_among_integers, not_floats, random_sources
 from flow2onnx.precision.probe import Probe
+from flow2onnx.precision.ready_weights import make_weights_ready
 from flow2onnx.precision.samples import Float32File, Samples
 from flow2onnx.precision.scheme import watching
 from flow2onnx.precision.switches import Switches, find_switches, levels_of_inputs
@@ -128,9 +128,7 @@ def judging(
     b: Builder, target: Target, precision: Precision, baseline: Baseline, progress: Progress
 ) -> Iterator[Judge]:
     """Give a judge for this model. Its child process and its files are gone when the block ends."""
-    # Keep each constant's array in memory. A folded weight would otherwise be computed anew for each variant.
-    for constant in b.model.graph.constants():
-        constant.load = partial(np.asarray, np.asarray(constant.array(), order="C"))
+    make_weights_ready(b)
     flow = Dataflow(b.model)
     interface = Interface(b.model.states, amounts_among_integers(flow))
     runtimes = [REAL_ROUNDING, ONNXRUNTIME] if needs_of(precision.name).is_float16 else [ONNXRUNTIME]

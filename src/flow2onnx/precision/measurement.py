@@ -24,6 +24,7 @@ FEWEST_CALIBRATING = 12
 TOO_FEW_SAMPLES = "has too few samples"
 TOO_LITTLE_CALIBRATION = "was calibrated on too few samples"
 _TOLERATED_DOUBT = 3.0  # dB: how far a stated figure may lie above its lower bound
+_ELEMENTS_AT_ONCE = 2**15  # few enough to stay in the processor's cache
 _MASK_ROUNDING = 0.01  # of its value: a masked element that is off by no more is still masked
 
 
@@ -124,23 +125,37 @@ class AmountErrors:
         if actual is None or actual.shape != expected.shape:  # as when a detector finds one box more
             self._flaw = "has another shape"
             return
-        found, wanted = actual.astype(np.float64), expected.astype(np.float64)
-        is_finite = np.isfinite(wanted)
-        if (np.isfinite(found) != is_finite).any() or (np.isinf(wanted) & (found != wanted)).any():
-            self._flaw = "has NaN or infinity in other places"
+        # In float64 and all at once, the work on a language model's logits would take more memory than it.
+        found, wanted = actual.reshape(-1), expected.reshape(-1)
+        is_masked = np.zeros(wanted.shape, bool) if masked is None else masked.reshape(-1)
+        for start in range(0, wanted.size, _ELEMENTS_AT_ONCE):
+            part = slice(start, start + _ELEMENTS_AT_ONCE)
+            self._add_part(
+                group, found[part].astype(np.float64), wanted[part].astype(np.float64), is_masked[part]
+            )
         if self._flaw or group is None:
             return
-        is_masked = np.zeros_like(is_finite) if masked is None else masked & is_finite
-        is_signal = is_finite & ~is_masked
-        self._unmasked.add(group, wanted[is_signal], found[is_signal] - wanted[is_signal])
-        masks, errors = wanted[is_masked], found[is_masked] - wanted[is_masked]
-        self._masked.add(group, masks, errors)
-        self._lost_masks += float(np.square(errors[np.abs(errors) > _MASK_ROUNDING * np.abs(masks)]).sum())
         if expected.dtype.kind == "f":
             self._top1.add(actual, expected)
         else:
             self._integers += expected.size
             self._equal_integers += int((actual == expected).sum())
+
+    def _add_part(self, group: int | None, found: Array, wanted: Array, is_masked: Array) -> None:
+        is_finite = np.isfinite(wanted)
+        if (np.isfinite(found) != is_finite).any() or (np.isinf(wanted) & (found != wanted)).any():
+            self._flaw = "has NaN or infinity in other places"
+        if self._flaw or group is None:
+            return
+        is_masked = is_masked & is_finite
+        is_signal = is_finite & ~is_masked
+        if is_signal.all():
+            self._unmasked.add(group, wanted, found - wanted)
+            return
+        self._unmasked.add(group, wanted[is_signal], found[is_signal] - wanted[is_signal])
+        masks, errors = wanted[is_masked], found[is_masked] - wanted[is_masked]
+        self._masked.add(group, masks, errors)
+        self._lost_masks += float(np.square(errors[np.abs(errors) > _MASK_ROUNDING * np.abs(masks)]).sum())
 
     def result(self, name: str) -> Measurement:
         if self._flaw:

@@ -14,8 +14,10 @@ from functools import cache, partial
 from pathlib import Path
 
 from flow2onnx.builder import Builder
+from flow2onnx.files import release_pages
 from flow2onnx.precision.calls import Call, Interface
 from flow2onnx.precision.measurement import Measurement
+from flow2onnx.precision.ready_weights import LARGE_MODEL_BYTES, weight_bytes
 from flow2onnx.precision.real_rounding import round_after_every_node
 from flow2onnx.precision.verdict import describe_shortfall
 from flow2onnx.runtimes import Arrays, Runner
@@ -33,6 +35,7 @@ from flow2onnx.writer import Draft
 
 # onnxruntime without its optimizer. It is given a file in which each node rounds its result to float16.
 REAL_ROUNDING = replace(ONNXRUNTIME, name="onnxruntime, with every node rounded", arguments=(False,))
+_MOST_IDLE_BYTES = 2**28  # that a model may take in the child while it is not running
 
 
 def target_runtimes(target: Target, *, compares: bool) -> list[FileRuntime]:
@@ -86,7 +89,16 @@ class Meter:
         self._child.unload()
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
-        return self._replay.write_trial(b, folder, self._target, round_after_every_node if rounds else None)
+        # onnxruntime maps external data. It reads a single file whole, in twice the memory and time.
+        is_for_onnxruntime = all(each.module == ONNXRUNTIME.module for each in file_runtimes(self._target))
+        external_data = is_for_onnxruntime and weight_bytes(b) >= LARGE_MODEL_BYTES
+        rounding = round_after_every_node if rounds else None
+        return self._replay.write_trial(b, folder, self._target, rounding, external_data=external_data)
+
+    def _free_the_child(self) -> None:
+        """End the child if it has grown large. Unloading a model would not give all its memory back."""
+        if self._child.memory() >= _MOST_IDLE_BYTES:
+            self._child.release()
 
     def add(self, call: Call) -> None:
         self._files.append(self._folder / f"sample{len(self._files)}")
@@ -113,6 +125,7 @@ class Meter:
         worst: dict[str, Measurement] = {}
         for index, runtime in enumerate(self._runtimes):
             path = path_of(runtime is REAL_ROUNDING)
+            release_pages()
             try:
                 run = partial(_run_with_names, runtime.open(self._child, path), names)
                 found = self.interface.measure(run, self._calls(index, on_batch))
@@ -123,6 +136,7 @@ class Meter:
             for output in found:
                 if output.name not in worst or output.score < worst[output.name].score:
                     worst[output.name] = replace(output, runtime=runtime.name)
+            self._free_the_child()
         return list(worst.values())
 
     def notes_on_defaults(self, path: Path, names: Mapping[str, str], budget: float) -> list[str]:
@@ -164,8 +178,14 @@ class Meter:
 
     def latencies(self, paths: Sequence[Path], feed: Arrays) -> list[float]:
         """Return the milliseconds that each file takes for this feed, on one thread of onnxruntime."""
+        # Files that take turns are in memory together, so large ones are timed one after the other.
+        are_large = any(_size_with_data(path) >= _MOST_IDLE_BYTES for path in paths)
+        found = []
         with withholding_values(feed):
-            return latencies(self._child, paths, feed)
+            for together in [[path] for path in paths] if are_large else [paths]:
+                found += latencies(self._child, together, feed)
+                self._free_the_child()
+        return found
 
     @property
     def final_runtime(self) -> FileRuntime:
@@ -180,6 +200,11 @@ class Meter:
             return self.latencies(paths, feed)
         with withholding_values(feed):
             return latencies_in(self.final_runtime, paths, feed)
+
+
+def _size_with_data(path: Path) -> int:
+    """Return the bytes of a file that `Meter.write` has written, which has a folder to itself."""
+    return sum(file.stat().st_size for file in path.parent.iterdir())
 
 
 def _run_with_names(runner: Runner, names: Mapping[str, str], feed: Arrays) -> Arrays:

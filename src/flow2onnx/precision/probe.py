@@ -9,13 +9,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from flow2onnx.builder import Builder
+from flow2onnx.ir.dtypes import FLOAT32
 from flow2onnx.ir.names import UniqueNames
 from flow2onnx.onnx_file.encoder import encode
 from flow2onnx.precision.real_rounding import round_after_every_node
+from flow2onnx.precision.weight_uses import matrix_behind
 from flow2onnx.runtimes import Arrays
 from flow2onnx.runtimes.errors import as_run_error
 from flow2onnx.runtimes.onnxruntime import Runner
 from flow2onnx.targets import ONNXRUNTIME, lower
+from flow2onnx.targets.onnxruntime.own_ops import DOMAIN
 from flow2onnx.verify.samples.private_errors import withholding_values
 
 
@@ -28,6 +31,7 @@ class Probe:
     """
 
     def __init__(self, b: Builder) -> None:
+        _without_transposed_weights(b)
         lower(b, ONNXRUNTIME, narrows_weights=False)  # onnxruntime cannot be fed bfloat16 or int4
         round_after_every_node(b)
         model, names = b.model, UniqueNames(b.model).values
@@ -43,6 +47,19 @@ class Probe:
         """Return the outputs for `feed`. An error does not quote the fed values, which may be private."""
         with withholding_values(feed), _as_run_errors():
             return self._runner.run(self._weights | feed)
+
+
+def _without_transposed_weights(b: Builder) -> None:
+    """MatMul(x, Transpose(weight))  ->  FusedMatMul(x, weight, transB=1)
+
+    A fed weight is no constant to onnxruntime, so it would copy a tied embedding on every run.
+    """
+    for node in list(b.model.graph.nodes):
+        weight = matrix_behind(node) if node.op == "MatMul" and node[1].node else None
+        if weight and weight.axis == 0 and weight.constant.dtype == FLOAT32 and node[0].rank > 1:
+            node.op, node.domain, node.attrs = "FusedMatMul", DOMAIN, {"transB": 1}
+            node.set_input(1, weight.constant)
+            b.model.domains.setdefault(DOMAIN, 1)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from typing import NamedTuple, Self
 
 from flow2onnx.builder import Builder
 from flow2onnx.errors import UsageError
+from flow2onnx.files import release_pages
 from flow2onnx.options import Precision, Progress
 from flow2onnx.precision.baseline import Baseline, inputs_for_the_file, outputs_for_the_file
 from flow2onnx.precision.calls import Call, Interface
@@ -114,6 +115,7 @@ class Samples:
             run = lambda feed: self._plain.run(self._for_the_file(feed))
             states = self._plain.interface.states.values()
             self._files = SampleFiles(given, describe_source(source).specs, run, states)
+        release_pages()  # to make room for the children
         if baseline.settings:
             first = next(self._files.batches([0])).feed if self._files else None
             check = stack.enter_context(Check(source, replace(baseline.settings, sample_inputs=first)))
@@ -126,6 +128,7 @@ class Samples:
                 self.verdict = check.run(
                     path, baseline.boundary, baseline.replay, targets, progress=self._progress
                 )
+            check.release_file()
             if self.verdict.status == Status.MISMATCH:
                 return
             if self.verdict.status == Status.VERIFIED:

@@ -49,6 +49,10 @@ class Scheme(ABC):
         """Return the nodes that `rewrite` is called for, to lower these layers."""
         return layers
 
+    def kinds(self) -> list[list[Node]]:
+        """Sort the layers into kinds whose errors are likely to be alike, each in running order."""
+        return [self.layers]
+
     def remedies(self, ranking: Sequence[Ranked[Node]]) -> list[Remedy]:
         """Return the steps that take error away, in the order in which the search takes them.
 

@@ -6,7 +6,7 @@ separate layers roughly add up. A *run* is a sequence of consecutive layers.
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Generic, NamedTuple, TypeVar
 
 Layer = TypeVar("Layer")
@@ -15,8 +15,7 @@ Error = Callable[[Collection[Layer]], float]
 
 _GUESSES = 3  # after these the search bisects, so that its length is logarithmic whatever the errors do
 _MOST_DECIBELS = 300  # keeps a power finite and above 0
-_MANY_LAYERS = 256  # from this many on, ranking takes most of the time, so it measures fewer single layers
-_SHORT_RUN = 6  # a run of at most so many layers is cut into single ones
+_PARTS = 3  # into which a run is cut. With this many, the fewest trials single out one layer
 
 
 class Ranked(NamedTuple, Generic[Layer]):
@@ -42,52 +41,42 @@ def decibels(error: float) -> float:
     return -10 * math.log10(error)
 
 
-def rank(layers: Sequence[Layer], error_of: Error[Layer], allowed: float) -> list[Ranked[Layer]]:
+def rank(
+    kinds: Sequence[Sequence[Layer]], error_of: Error[Layer], allowed: float, most_trials: int
+) -> list[Ranked[Layer]]:
     """Sort the layers by the error that each causes alone, the largest first.
 
-    Most layers cause little error, so runs of them are measured first, and only some runs are split. The
-    layers of an unsplit run share its error evenly. All unsplit runs together cause at most half of the
-    `allowed` error.
+    Most layers cause little error, so runs of them are measured first. The worst run is then cut into
+    shorter ones, again and again, until the runs of several layers together cause at most half of the
+    `allowed` error. The layers of such a run share its error evenly.
+
+    A trial takes time in line with the model's size, so a trial for each layer would take its square. The
+    cutting therefore also ends after about `most_trials`. The runs may then still be long, and so each holds
+    layers of only one of the `kinds`, whose errors are likely to be alike.
     """
-    runs = _measured_runs(layers, error_of)
-    if len(layers) < _MANY_LAYERS:
-        runs = [
-            part for run in runs for part in _split_if_over_its_share(run, error_of, allowed / len(layers))
-        ]
-    else:
-        runs = _with_the_worst_split(runs, error_of, allowed / 2)
+    layers = [layer for kind in kinds for layer in kind]
+    length = max(math.isqrt(len(layers)), math.ceil(len(layers) * _PARTS / most_trials))
+    kinds = kinds if len(kinds) * _PARTS <= most_trials else [layers]
+    runs = [run for kind in kinds for run in _measured_parts(kind, math.ceil(len(kind) / length), error_of)]
+    trials = len(runs)
+    while trials < most_trials:
+        whole = [run for run in runs if len(run.layers) > 1]
+        if sum(run.error for run in whole) <= allowed / 2:
+            break
+        worst = max(whole, key=lambda run: run.error)
+        count = len(worst.layers)
+        parts = _measured_parts(worst.layers, count if count < 2 * _PARTS else _PARTS, error_of)
+        place = runs.index(worst)
+        runs[place : place + 1] = parts
+        trials += len(parts)
     ranked = [Ranked(layer, run.error / len(run.layers)) for run in runs for layer in run.layers]
     return sorted(ranked, key=lambda entry: -entry.error)
 
 
-def _measured_runs(layers: Sequence[Layer], error_of: Error[Layer], length: int = 0) -> list[_Run[Layer]]:
-    """Cut the layers into runs of this length, by default the square root of their count. Measure each."""
-    length = length or math.isqrt(len(layers))
-    runs = (layers[start : start + length] for start in range(0, len(layers), length))
-    return [_Run(run, error_of(run)) for run in runs]
-
-
-def _split_if_over_its_share(run: _Run[Layer], error_of: Error[Layer], per_layer: float) -> list[_Run[Layer]]:
-    """Measure a run layer by layer if it uses more than half its share of the budget."""
-    is_over = len(run.layers) > 1 and run.error > per_layer * len(run.layers) / 2
-    return _measured_runs(run.layers, error_of, 1) if is_over else [run]
-
-
-def _with_the_worst_split(
-    runs: list[_Run[Layer]], error_of: Error[Layer], allowed: float
-) -> list[_Run[Layer]]:
-    """Cut the worst run into shorter ones, again and again, until the runs cause at most `allowed` in all.
-
-    A run of one layer does not count. This takes far fewer trials than measuring whole runs layer by layer.
-    """
-    while True:
-        whole = [run for run in runs if len(run.layers) > 1]
-        if sum(run.error for run in whole) <= allowed:
-            return runs
-        worst = max(whole, key=lambda run: run.error)
-        place = runs.index(worst)
-        length = 1 if len(worst.layers) <= _SHORT_RUN else 0
-        runs = [*runs[:place], *_measured_runs(worst.layers, error_of, length), *runs[place + 1 :]]
+def _measured_parts(layers: Sequence[Layer], count: int, error_of: Error[Layer]) -> list[_Run[Layer]]:
+    """Cut the layers into so many runs of about equal length, and measure each."""
+    ends = [len(layers) * part // count for part in range(count + 1)]
+    return [_Run(layers[start:end], error_of(layers[start:end])) for start, end in pairwise(ends)]
 
 
 def fewest_to_keep(

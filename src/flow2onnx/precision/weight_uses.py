@@ -5,7 +5,8 @@ lowered, the file would hold the weight twice. So here a *layer* is a group of n
 its first node stands for it.
 """
 
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,12 @@ def matrix_of(node: Node) -> Weight | None:
 
     The matrix may be transposed first, as a tied one is, and may get leading axes of size 1.
     """
+    weight = matrix_behind(node)
+    return weight if weight and is_quantizable(weight.constant) else None
+
+
+def matrix_behind(node: Node) -> Weight | None:
+    """Do what `matrix_of` does, but without reading the weight to see that it is finite."""
     if node.domain or node.op not in ("Gemm", "MatMul") or stored(node[0]) or node[0].dtype != FLOAT32:
         return None
     if node.attrs.get("transA") or {node.attrs.get("alpha", 1), node.attrs.get("beta", 1)} != {1}:
@@ -52,7 +59,7 @@ def matrix_of(node: Node) -> Weight | None:
     constant = stored(reader[index])
     if constant is None or constant.rank != 2 or 1 in constant.shape or not Builder.is_weight(constant):
         return None
-    return Weight(constant, 0 if is_transposed else 1) if is_quantizable(constant) else None
+    return Weight(constant, 0 if is_transposed else 1)
 
 
 def _swaps_a_matrix(move: Node) -> bool | None:
@@ -116,6 +123,21 @@ class SchemeByWeight(Scheme):
 
     def nodes_of(self, layers: Collection[Node]) -> Collection[Node]:
         return [node for layer in layers for node in self._groups[layer]]
+
+    def kinds(self) -> list[list[Node]]:
+        """Group the layers that have the same role in repeated blocks, as all the query products do.
+
+        A role shows in the shapes of the weights, in the op that gives the input, and in the layer's place
+        among those that read this input.
+        """
+        by_role: dict[Hashable, list[Node]] = defaultdict(list)
+        readers: Counter[Value] = Counter()
+        for layer in self.layers:
+            shapes = tuple(weight.constant.shape for weight in self.weights[layer].values())
+            source = layer[0]
+            by_role[layer.op, shapes, source.node and source.node.op, readers[source]].append(layer)
+            readers[source] += 1
+        return list(by_role.values())
 
 
 def _groups_that_share_weights(weights: dict[Node, dict[int, Weight]]) -> dict[Node, Sequence[Node]]:

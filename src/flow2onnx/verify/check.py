@@ -118,6 +118,10 @@ class Check:
         """
         return self.load(model, boundary or Boundary()).run
 
+    def release_file(self) -> None:
+        """Free the memory of the file that was compared last. The source goes on running."""
+        self._file_process.release()
+
     def run(
         self,
         model: SerializedModel,

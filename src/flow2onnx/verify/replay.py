@@ -38,8 +38,11 @@ class Replay(Protocol):
         folder: Path,
         target: Target,
         after_lowering: Callable[[Builder], object] | None = None,
+        *,
+        external_data: bool = False,
     ) -> Draft:
         """Lower a graph for `target`, and write it into `folder`. `b` cannot be used again.
 
-        `after_lowering` is called on the lowered graph, before that is written.
+        `after_lowering` is called on the lowered graph, before that is written. With `external_data`, the
+        weights get a file of their own.
         """
