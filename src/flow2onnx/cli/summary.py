@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from flow2onnx.cli.generation import generation_rows
 from flow2onnx.cli.precision import precision_rows, survey_rows
 from flow2onnx.cli.rows import labelled_rows, readable_size
 from flow2onnx.cli.tensor_lists import ListedTensor, tensor_lines
@@ -41,6 +42,9 @@ def summary_lines(report: Report, seconds: float, *, verbose: bool) -> Iterator[
         if report.precision:
             for label, texts in precision_rows(report.precision, result.size, verbose=verbose).items():
                 yield from labelled_rows(label, texts)
+    if report.generation:
+        for label, texts in generation_rows(report.generation).items():
+            yield from labelled_rows(label, texts)
     if report.tokenizer:
         yield from labelled_rows("tokenizer", [str(report.tokenizer)])
     if report.test_data and (sets := report.test_data.sets):

@@ -66,6 +66,10 @@ class FusedAttention(NamedTuple):
     masks: tuple[Mask, ...]  # in the order in which they apply
     zeroing: Fill | None  # the last mask once more, which sets the probabilities of hidden keys to 0
     softmax_dtype: DType  # float32 for a float16 layer that widens its scores
+    # Whether the layer is part of a language model's step. Its keys and values are then a cache with the new
+    # ones appended, and its only mask is a bias that hides at least all later tokens, but never a token
+    # itself.
+    is_step: bool = False
 
     def node(self, b: Builder) -> Value:
         """Add the node, and return its result.
@@ -86,6 +90,7 @@ class FusedAttention(NamedTuple):
             mask_numbers=[mask.number if isinstance(mask, Fill) else 0.0 for mask in masks],
             has_zeroing=self.zeroing is not None,
             softmax_dtype=self.softmax_dtype,
+            is_step=self.is_step or None,
         )
 
     @staticmethod
@@ -100,7 +105,8 @@ class FusedAttention(NamedTuple):
         zeroing = masks.pop() if attrs["has_zeroing"] else None
         assert not isinstance(zeroing, Bias)
         scale, softcap = attrs["scale"], attrs.get("softcap")
-        return FusedAttention(q, k, v, scale, softcap, tuple(masks), zeroing, attrs["softmax_dtype"])
+        dtype, is_step = attrs["softmax_dtype"], bool(attrs.get("is_step"))
+        return FusedAttention(q, k, v, scale, softcap, tuple(masks), zeroing, dtype, is_step)
 
     @property
     def scores_shape(self) -> Shape:

@@ -116,6 +116,7 @@ def _choose_quantized_forms(b: Builder) -> None:
     Rules(preferred_forms(b).quantizers, collapse_reshapes)(b)
 
 
+FUSE_ROTATIONS = Pass("fuse rotary embeddings", _fuse_rotations)  # a language model's step is derived next
 PASSES = (
     # This comes before the clean-up, which would merge the reshapes around such a product with others.
     Pass("fuse flattened products", fuse_products),
@@ -124,7 +125,7 @@ PASSES = (
     Pass("fuse normalizations and activations", Rules(fuse_normalizations, fuse_activations)),
     Pass("fuse integer products", fuse_integer_products),
     _FUSE_ATTENTION,
-    Pass("fuse rotary embeddings", _fuse_rotations),
+    FUSE_ROTATIONS,
     Pass("fuse recurrent layers", fuse_recurrent_layers),
     Pass("fuse dilated convolutions", Rules(fuse_dilated_convolutions, fuse_spelled_dilations)),
     # A SpaceToBatch or BatchToSpace that is left belongs to no dilated convolution.

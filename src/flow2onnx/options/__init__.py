@@ -24,6 +24,7 @@ DEFAULT_MIN_SNR = {
     AUTO: 20.0,
 }
 FLOAT32 = "float32"  # the precision that lets float64 ops be computed in float32
+TEXT_GENERATION = "text-generation"  # the only `--task`
 OUR_METADATA = "flow2onnx."  # the prefix of the metadata keys that record how a file was made
 IDLE_TARGETS = ("rs4", "rs5", "rs6", "caffe2", "nhwc")  # tf2onnx's targets, which we take and ignore
 
@@ -44,6 +45,7 @@ class Source:
     dequantize: bool = False  # whether a quantized TensorFlow Lite model becomes plain float
     output_keys: bool = False  # whether a Keras model's outputs are called after the keys of its dict
     image_converter: bool = False  # whether a KerasHub model's resizing and scaling go into the file
+    task: str | None = None  # `TEXT_GENERATION`, or None for the model's plain call
     plugins: Sequence[str] = ()  # modules or Python files to import first
     op_libraries: Sequence[str] = ()  # shared libraries that TensorFlow loads, for custom ops
     trust_code: bool = False  # whether code in a Keras file may run

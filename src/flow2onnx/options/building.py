@@ -20,6 +20,7 @@ from flow2onnx.options import (
     DEFAULT_OPSET,
     FLOAT32,
     OUR_METADATA,
+    TEXT_GENERATION,
     Options,
     Precision,
     Renaming,
@@ -27,6 +28,7 @@ from flow2onnx.options import (
     Source,
     Verification,
 )
+from flow2onnx.options.flags import NOT_FOR_TEXT_GENERATION
 from flow2onnx.options.target_python import target_python
 
 Request: TypeAlias = Mapping[str, Any]
@@ -49,10 +51,27 @@ def build_source(path: str | os.PathLike[str], format: str | None, request: Requ
         dequantize=bool(request.get("dequantize")),
         output_keys=bool(request.get("output_keys")),
         image_converter=bool(request.get("image_converter")),
+        task=_task(request),
         plugins=as_list(request.get("plugin")),
         trust_code=bool(request.get("trust_code")),
         op_libraries=_op_libraries(request),
     )
+
+
+def _task(request: Request) -> str | None:
+    """Return the task, and refuse the flags that cannot go with it."""
+    task: str | None = request.get("task")
+    if task is None:
+        return None
+    if task != TEXT_GENERATION:
+        raise UsageError(f"there is no task {task!r}: choose {TEXT_GENERATION}, or leave out --task")
+    for flag in NOT_FOR_TEXT_GENERATION:
+        if request.get(flag.keyword):
+            raise UsageError(
+                f"{flag.names[0]} cannot go with --task {task}, whose inputs and outputs are those that"
+                " onnxruntime-genai expects: leave one out"
+            )
+    return task
 
 
 def build_options(request: Request, *, advise: bool = False) -> Options:
@@ -284,7 +303,7 @@ def _precision(request: Request) -> Precision | None:
     if name not in DEFAULT_MIN_SNR:
         choices = ", ".join([*DEFAULT_MIN_SNR, FLOAT32])
         raise UsageError(f"there is no precision {name!r}: choose from {choices}")
-    if name == "int8" and samples is None:
+    if name == "int8" and samples is None and not request.get("task"):  # a language model writes its own
         raise UsageError("--precision int8 needs --sample-inputs to calibrate on; int8-dynamic needs none")
     budget = DEFAULT_MIN_SNR[name] if min_snr is None else min_snr
     return Precision(name, budget, samples, is_plotted=request.get("plot") is not None)

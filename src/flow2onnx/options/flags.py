@@ -8,7 +8,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
-from flow2onnx.options import DEFAULT_MIN_SNR, DEFAULT_OPSET, FLOAT32, OPSETS
+from flow2onnx.options import DEFAULT_MIN_SNR, DEFAULT_OPSET, FLOAT32, OPSETS, TEXT_GENERATION
 
 
 class Kind(Enum):
@@ -44,6 +44,7 @@ _DEFAULT_BUDGETS = f"default: {min(DEFAULT_MIN_SNR.values()):g} to {max(DEFAULT_
 
 # fmt: off
 READING = (
+    Flag("task", Kind.VALUE, "NAME", f"{TEXT_GENERATION}: a folder for onnxruntime-genai, with a cache"),
     Flag("tag", Kind.LIST, "TAGS", "of a SavedModel's graph (default: serve)"),
     Flag("signature_def", Kind.REPEATED, "NAME", "default: serving_default; a,b or all for a file each"),
     Flag("concrete_function", Kind.VALUE, "N", "a SavedModel's Nth __call__, for a signature", int),
@@ -97,7 +98,7 @@ DEBUGGING = (
 )
 COMPARISON = (
     Flag("require_verified", Kind.ON, "", 'fail on "not verified"'),
-    Flag("sample_inputs", Kind.VALUE, "PATH", "inputs to try: .npz, .npy, or a folder of them", Path),
+    Flag("sample_inputs", Kind.VALUE, "PATH", "inputs to try: .npz, .npy, a folder of them, or text", Path),
     Flag("rtol", Kind.VALUE, "X", "the relative tolerance", float),
     Flag("atol", Kind.VALUE, "X", "the absolute tolerance", float),
     Flag("test_data", Kind.VALUE, "FOLDER", "write inputs and the source's outputs, for tests", Path),
@@ -117,3 +118,9 @@ CONVERSION = {
     "verification": VERIFICATION,
     "debugging": DEBUGGING,
 }
+# The flags that choose or change the inputs and outputs, or that need them to be the source's.
+_OF_ONE_CALL = ("inputs", "outputs", "image_converter", "test_data", "output_frozen_graph")
+NOT_FOR_TEXT_GENERATION = (
+    *INTERFACE,
+    *(flag for group in CONVERSION.values() for flag in group if flag.keyword in _OF_ONE_CALL),
+)

@@ -33,6 +33,8 @@ from flow2onnx.writer.known_ranks import require_ranks
 from flow2onnx.writer.load_check import check_loads
 
 if TYPE_CHECKING:
+    from flow2onnx.precision.one_scheme import Lowered
+    from flow2onnx.precision.stage import Lowering
     from flow2onnx.verify import Boundary, Check, Replay, Verdict
     from flow2onnx.verify.models.target_file import TargetFile
     from flow2onnx.verify.target_load import TargetDraft
@@ -72,11 +74,27 @@ class Job(ExitStack, ABC):
         """Whether the written file is compared with the source. A lower precision has a check of its own."""
         return self.verification is not None and not self._has_budget
 
-    def settle_precision(self, name: str | None) -> None:
-        """Replace `--precision auto` with its choice, so that the file records that. None is float32."""
-        precision = self.options.precision
+    def lowering(self, b: Builder, replay: Replay, progress: Progress) -> Lowering:
+        """Return what the search for a precision needs to know of the float32 graph `b`."""
+        from flow2onnx.precision.stage import Baseline, Lowering
+
+        assert self.options.precision
+        baseline = Baseline(self.source, self.boundary, replay, self.verification)
+        return Lowering(b, self.target, self.options.precision, baseline)
+
+    def settle_precision(self, lowered: Lowered) -> Lowered:
+        """Take note of the search's result, and return it as the report is to tell it.
+
+        `--precision auto` is replaced with its choice, so that the file records that.
+        """
+        precision, evidence = self.options.precision, lowered.evidence
         if precision and precision.name == AUTO:
-            self.options = replace(self.options, precision=replace(precision, name=name) if name else None)
+            chosen = replace(precision, name=evidence.precision) if evidence else None
+            self.options = replace(self.options, precision=chosen)
+        return lowered
+
+    def finish(self, b: Builder) -> None:
+        """Make those changes to the graph that the search for a precision must not see."""
 
     @abstractmethod
     def stated_options(self) -> dict[str, object]:

@@ -23,6 +23,11 @@ def read(source: Source) -> SourceModel:
     Plug-ins are loaded first, because a Keras file may need their layers.
     """
     with format_of(source) as format:
+        if source.task and not format.takes("task"):
+            raise UsageError(
+                f"--task {source.task} needs a model of KerasHub, as a preset or a Keras file, and this is a"
+                f" {format.title}: leave out --task"
+            )
         # `export` sets this by default. Where the format ignores it, it must not be recorded in the file.
         if not format.takes("output_keys"):
             source = replace(source, output_keys=False)
@@ -62,6 +67,7 @@ def reading_options(source: Source) -> dict[str, object]:
         "dequantize": source.dequantize,
         "output_keys": source.output_keys,
         "image_converter": source.image_converter,
+        "task": source.task,
     }
 
 

@@ -44,6 +44,7 @@ _REAPPLIED: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(["decoded_inputs", "continue_on_error"], bool),
     **dict.fromkeys(["constants", "shape_override", "extra_opset"], dict),
     "concrete_function": int,
+    "task": str,
     "precision": str,
     "min_snr": (int, float),
 }

@@ -19,6 +19,7 @@ from flow2onnx.rewrite.rules import explain_declined
 from flow2onnx.targets import Target
 
 if TYPE_CHECKING:
+    from flow2onnx.generation.figures import Generation
     from flow2onnx.precision.evidence import Evidence, Survey
     from flow2onnx.verify import Verdict
 
@@ -87,6 +88,7 @@ class Report:
     options: Mapping[str, object] = field(default_factory=dict)  # those that changed the file, by keyword
     test_data: WrittenSets | None = None  # if `--test-data` was given
     tokenizer: Path | None = None  # the folder that the source's tokenizer was written to
+    generation: Generation | None = None  # of `--task text-generation`
 
     def with_test_data(self, written: WrittenSets | None) -> Report:
         """Return the report with its test data, and with a note if that falls short."""

@@ -27,7 +27,7 @@ _RUNTIME_PACKAGES = """
     onnx onnxruntime onnxruntime-gpu onnxruntime-openvino onnxruntime-directml onnxruntime-extensions numpy
     tensorflow tensorflow-cpu tensorflow-macos tf-nightly tensorflow-text keras tf_keras ai-edge-litert jax
     jaxlib openvino opencv-python opencv-python-headless tract tensorrt tensorrt-rtx-cu12-bindings keras-hub
-    flax
+    flax onnxruntime-genai tokenizers
 """.split()
 
 
@@ -106,6 +106,7 @@ def _keys_of_one_file(report: Report, hashes: dict[str, str]) -> dict[str, Any]:
         "test_data": asdict(report.test_data) if report.test_data else None,
         "precision_survey": asdict(report.survey) if report.survey else None,
         "tokenizer": report.tokenizer,
+        "generation": asdict(report.generation) if report.generation else None,
     }
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from flow2onnx.errors import ModelError, UsageError
-from flow2onnx.options import FLOAT32, Progress, Source, no_progress
+from flow2onnx.options import FLOAT32, Options, Progress, Source, Verification, no_progress
 from flow2onnx.options.building import (
     Request,
     build_options,
@@ -35,6 +35,8 @@ def convert(model: Source | SourceModel, request: Request, progress: Progress = 
     """
     options = build_options(request, advise=True)
     verification = build_verification(request)
+    if request.get("task"):
+        return _convert_language_model(model, request, options, verification, progress)
     with runs.preparing_check(model, verification):
         if isinstance(model, Source):
             sources, name = read_signatures(model), default_name(model.path)
@@ -50,6 +52,29 @@ def convert(model: Source | SourceModel, request: Request, progress: Progress = 
             if path := request.get("output_frozen_graph"):  # first, as it is most useful if the rest fails
                 _write_frozen_graph(source, Path(path))
             report = runs.convert(source, output, options, verification, progress)
+    return _with_notes_on_idle_flags(report, request)
+
+
+def _convert_language_model(
+    model: Source | SourceModel,
+    request: Request,
+    options: Options,
+    verification: Verification | None,
+    progress: Progress,
+) -> Report:
+    """Convert a model for `--task text-generation`, whose output is a folder."""
+    from flow2onnx.pipeline import generation_runs
+    from flow2onnx.writer.model_folder import MODEL_FILE
+
+    name = default_name(model.path) if isinstance(model, Source) else MODEL_FILE
+    folder = Path(request.get("output") or name.removesuffix(".onnx") + "-onnx")
+    if folder.suffix == ".onnx":
+        raise UsageError(
+            f"--task {request['task']} writes a folder, and {folder} names a file: name a folder"
+        )
+    source = read(model) if isinstance(model, Source) else model
+    check_output_paths(request, folder / MODEL_FILE, files_of([source.original]))
+    report = generation_runs.convert(source, folder, options, verification, progress)
     return _with_notes_on_idle_flags(report, request)
 
 
@@ -78,7 +103,12 @@ def verify(model: Source, file: Path, request: Request, progress: Progress = no_
     check_output_paths(request, None, [*files_of([source.original]), file])
     options, verification = build_options(request), build_verification(request)
     fingerprint_notes = recorded.notes_on(source.original)  # empty unless the file is from another source
-    if budget:
+    if source.language_model:
+        from flow2onnx.pipeline import generation_runs
+
+        options = replace(options, precision=budget)
+        report = generation_runs.verify(source, file, options, verification, progress)
+    elif budget:
         from flow2onnx.pipeline.budget_check import verify_within_budget
 
         needs_real_samples = recorded.had_user_samples and not fingerprint_notes

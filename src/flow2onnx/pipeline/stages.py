@@ -88,16 +88,17 @@ def lower_precision(bundle: Bundle) -> None:
         return
     from flow2onnx.precision import stage
 
-    models = []
-    for part in bundle.parts:
-        job = part.job
-        assert job.options.precision
-        baseline = stage.Baseline(job.source, job.boundary, JobReplay(job), job.verification)
-        models.append(stage.Lowering(part.builder, job.target, job.options.precision, baseline))
-    for part, lowered in zip(bundle.parts, stage.lower_precision(models, bundle.progress)):
+    models = [part.job.lowering(part.builder, JobReplay(part.job), bundle.progress) for part in bundle.parts]
+    for part, found in zip(bundle.parts, stage.lower_precision(models, bundle.progress)):
+        lowered = part.job.settle_precision(found)
         part.builder, part.verdict, part.evidence = lowered.builder, lowered.verdict, lowered.evidence
         part.survey = lowered.survey
-        part.job.settle_precision(lowered.evidence.precision if lowered.evidence else None)
+
+
+def finish(bundle: Bundle) -> None:
+    """Let each job make its last changes, such as leaving out the logits that generating text never reads."""
+    for part in bundle.parts:
+        part.job.finish(part.builder)
 
 
 def lower_to_target(bundle: Bundle) -> None:
@@ -185,6 +186,7 @@ STAGES: tuple[Stage, ...] = (
     share_weights,
     refuse_unfit_precision,
     lower_precision,
+    finish,
     lower_to_target,
     describe,
     validate,

@@ -14,10 +14,13 @@ from flow2onnx.verify.models.candidate import laid_out
 class Baseline:
     """The source, and how the file is to be verified against it: not at all, without `settings`."""
 
-    source: SourceModel | Path | bytes  # the last two are an ONNX model
+    # A path or bytes are an ONNX model. With None, the caller verifies the float32 file, which stands for it.
+    source: SourceModel | Path | bytes | None
     boundary: Boundary
     replay: Replay
     settings: Verification | None
+    logits: str | None = None  # for a language model, the output that alone is measured
+    timed_feed: Arrays | None = None  # what a file is timed on, in place of the first judged sample
 
 
 def inputs_for_the_file(feed: Arrays, boundary: Boundary) -> Arrays:

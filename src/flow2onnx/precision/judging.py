@@ -130,7 +130,7 @@ def judging(
     """Give a judge for this model. Its child process and its files are gone when the block ends."""
     make_weights_ready(b)
     flow = Dataflow(b.model)
-    interface = Interface(b.model.states, amounts_among_integers(flow))
+    interface = Interface(b.model.states, amounts_among_integers(flow), baseline.logits)
     runtimes = [REAL_ROUNDING, ONNXRUNTIME] if needs_of(precision.name).is_float16 else [ONNXRUNTIME]
     if baseline.settings:
         runtimes += target_runtimes(target, compares=True)

@@ -37,6 +37,7 @@ class Lowered(NamedTuple):
     draft: Draft | None = None  # the lowered model as a file, for as long as the judge is open
     meets_budget: bool = False
     survey: Survey | None = None  # what `--precision auto` has tried
+    judged: Sequence[int] = ()  # the numbers of the batches on which it was measured
 
 
 def lower_to_scheme(

@@ -110,7 +110,9 @@ class Samples:
     def _start(self, stack: ExitStack) -> None:
         """Open the user's samples, verify the float32 file, and generate samples if the user gave none."""
         baseline, given, path = self._baseline, self._precision.sample_inputs, self._plain.path
-        source = baseline.source if isinstance(baseline.source, SourceModel) else onnx_source(baseline.source)
+        source = baseline.source or path
+        if not isinstance(source, SourceModel):
+            source = onnx_source(source)
         if given is not None:
             run = lambda feed: self._plain.run(self._for_the_file(feed))
             states = self._plain.interface.states.values()

@@ -66,8 +66,8 @@ def _lower(model: Lowering, shared: SharedWeights, progress: Progress) -> Lowere
             judge.b.note(f"the file stays in float32, which has to match before {precision.name} can")
             return Lowered(judge.b, prepared)
         if precision.name != AUTO:
-            return lower_to_scheme(judge, prepared, watched, shared)
-        best = fastest(judge, prepared, watched, shared)
+            return lower_to_scheme(judge, prepared, watched, shared)._replace(judged=prepared.samples.judged)
+        best = fastest(judge, prepared, watched, shared)._replace(judged=prepared.samples.judged)
     if best.evidence is None:
         return best
     # Passing the winner as `--precision` must write the same file. If that would hold no samples out, while

@@ -114,6 +114,7 @@ _DEQUANTIZE = ReaderOption("dequantize", "--dequantize")
 _TRUST_CODE = ReaderOption("trust_code", "--trust-code")
 _OUTPUT_KEYS = ReaderOption("output_keys", None)  # only Keras has a choice between dict keys and layer names
 _IMAGE_CONVERTER = ReaderOption("image_converter", "--image-converter")
+_TASK = ReaderOption("task", None)  # a format without it refuses the flag
 _PLUGINS = ReaderOption("plugins", None)  # they may also bring handlers, which serve every format
 
 # A model is in the first format that recognizes it.
@@ -160,7 +161,7 @@ _TABLE = (
         "KerasHub preset",
         "read_preset",
         FlagHelp("DIR", "a folder of KerasHub or Hugging Face, or hf://OWNER/NAME"),
-        options=(_PLUGINS, _TRUST_CODE, _IMAGE_CONVERTER),
+        options=(_PLUGINS, _TRUST_CODE, _IMAGE_CONVERTER, _TASK),
         runs_tensorflow=True,
         test=sniffing.is_preset,
         other_files=("*.json", "*.h5", "*.safetensors", *TOKENIZER_FILES),
@@ -170,7 +171,7 @@ _TABLE = (
         "Keras file",
         "read_keras_file",
         FlagHelp("FILE", "a .keras, .h5 or .hdf5 file"),
-        options=(_PLUGINS, _TRUST_CODE, _OUTPUT_KEYS, _IMAGE_CONVERTER),
+        options=(_PLUGINS, _TRUST_CODE, _OUTPUT_KEYS, _IMAGE_CONVERTER, _TASK),
         runs_tensorflow=True,
         magic=re.escape(HDF5_MAGIC) + b"|" + re.escape(ZIP_MAGIC),
         test=sniffing.is_keras_folder,

@@ -30,6 +30,12 @@ def read_object(model: Any, input_signature: Any, source: Source) -> SourceModel
     """Trace a Keras model or a function. `source` has the options for reading it, and no path."""
     from flow2onnx.readers.signatures_in_memory import refuse_bare_shapes
 
+    if source.task:
+        from flow2onnx.readers.keras.language_models import read_language_model
+
+        if input_signature is not None:
+            raise UsageError(f"the task {source.task} sets the inputs itself: leave out input_signature")
+        return read_language_model(model)
     framework = _framework_of(model, input_signature)
     refuse_bare_shapes(input_signature, framework)
     is_keras = _is_keras_layer(model)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from flow2onnx.source.language_model import LanguageModel
 from flow2onnx.source.original import Original
 
 DType = np.dtype[Any]
@@ -185,6 +186,7 @@ class SourceModel:
     reading_options: Mapping[str, object] = field(default_factory=dict)  # what chose this part, by keyword
     metadata: Mapping[str, str] = field(default_factory=dict)  # for the file to store, such as labels
     tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)  # to write beside it, by relative path
+    language_model: LanguageModel | None = None  # if it was read for `--task text-generation`
 
     # What the reader knows of the graph.
     graph_version: int | None = None  # of the GraphDef that it was read from, which decides what ops exist

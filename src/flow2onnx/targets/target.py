@@ -81,6 +81,14 @@ class Passes:
 
 
 @dataclass(frozen=True)
+class StepForm:
+    """How a target wants the step of a language model, for `--task text-generation`."""
+
+    opset: int | None = None  # the one to use unless the user names one. None is the usual default.
+    gives_all_logits: bool = True  # if not, it gives those of each text's last token
+
+
+@dataclass(frozen=True)
 class Target:
     """A runtime or a device that a file must run in, or several of them together."""
 
@@ -97,6 +105,7 @@ class Target:
     opset_gives_way: bool = False  # whether a model that is better off above `max_opset` may go there
     symmetric_int8: bool = False  # whether `--precision` must quantize to int8 with a zero point of 0
     block_forms: BlockForms | None = None  # its own ops for weights in blocks, which no other runtime has
+    step_form: StepForm | None = None  # if it differs from the portable one
     when_alone: Target | None = None  # what it adds if the user names no other target, such as its own ops
     runners: tuple[str, ...] = ()  # the modules that run a file in the target's runtimes, to verify it
     evaluate: Evaluator | None = None  # computes the ops for which constant folding has no NumPy kernel
@@ -173,6 +182,7 @@ class Target:
             opset_gives_way=bool(lowest) and all(each.opset_gives_way for each in lowest),
             symmetric_int8=self.symmetric_int8 or other.symmetric_int8,
             block_forms=self.block_forms or other.block_forms,
+            step_form=self.step_form or other.step_form,
             runners=(*self.runners, *other.runners),
             notes=(*self.notes, *other.notes),
             served=(*self.served, *other.served),

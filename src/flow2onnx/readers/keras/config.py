@@ -24,6 +24,7 @@ from flow2onnx.files import damaged, path_inside
 from flow2onnx.readers.frameworks import import_framework, quiet, reason_of
 from flow2onnx.readers.keras.connections import unconnected_layer
 from flow2onnx.readers.keras.hub_classes import unregistered_classes, without_hub_helpers
+from flow2onnx.readers.keras.tied_embeddings import tying_if_needed
 from flow2onnx.readers.keras.user_code import UserCode
 from flow2onnx.source.interface import listing
 
@@ -68,7 +69,7 @@ def build_model(
     from_hub = unregistered_classes(objects)
     with without_hub_helpers(keras):
         custom = _checked_custom_objects(objects, from_hub | code.objects(keras), path, code)
-        return _load(keras, objects, custom, path, load)
+        return _load(keras, objects, custom, path, tying_if_needed(keras, objects, load))
 
 
 def _checked_custom_objects(

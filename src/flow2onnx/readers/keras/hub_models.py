@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from flow2onnx.errors import UsageError
+from flow2onnx.options import TEXT_GENERATION
 from flow2onnx.readers import keras_interface
 from flow2onnx.readers.frameworks import import_framework, quiet
 from flow2onnx.readers.in_memory import read_keras_model
 from flow2onnx.readers.keras.hub_classes import is_hub_object
+from flow2onnx.readers.keras.language_models import is_causal_lm
 from flow2onnx.readers.tokenizers.files import read_tokenizer_files
 from flow2onnx.source.graph import SourceModel
 
@@ -62,6 +64,11 @@ def read_hub_model(
         model, input_signature, inputs, outputs, True, predict if has_one_argument else None
     )
     notes = [_note_on_converter(converter)] if converter is not None and not image_converter else []
+    if is_causal_lm(model):
+        notes.append(
+            "this file has no cache, so it computes the whole text for each new token;"
+            f" --task {TEXT_GENERATION} writes a folder that generates text at full speed"
+        )
     return replace(read, notes=[*read.notes, *notes], tokenizer_files=_tokenizer_files(model, preprocessor))
 
 

@@ -17,6 +17,7 @@ from flow2onnx.readers.keras.config import build_model, objects_in
 from flow2onnx.readers.keras.containers import check_weights, read_config
 from flow2onnx.readers.keras.hub_classes import is_hub_item
 from flow2onnx.readers.keras.hub_models import read_hub_model
+from flow2onnx.readers.keras.language_models import read_language_model
 from flow2onnx.readers.keras.user_code import UserCode
 from flow2onnx.source.graph import SourceModel
 
@@ -29,11 +30,12 @@ def read_keras_file(
     trust_code: bool = False,
     output_keys: bool = False,
     image_converter: bool = False,
+    task: str | None = None,
 ) -> SourceModel:
     """Read a `.keras` file or folder, or an HDF5 file, with the Keras whose major version wrote it.
 
     `plugins` may define custom layers, and `trust_code` lets code in the file itself run. A file that
-    names classes of KerasHub is read as `hub_models.py` says.
+    names classes of KerasHub is read as `hub_models.py` says, or with `task` as a language model.
     """
     version, config = read_config(path)
     check_weights(path)
@@ -58,7 +60,9 @@ def read_keras_file(
 
     with code.names_for_lambdas(keras):
         built = build_model(keras, config, path, code, load)
-        if image_converter or any(map(is_hub_item, objects_in(config))):
+        if task:
+            model = read_language_model(built)
+        elif image_converter or any(map(is_hub_item, objects_in(config))):
             model = read_hub_model(built, None, inputs, outputs, image_converter)
         else:
             model = read_keras_model(built, None, inputs, outputs, output_keys)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from flow2onnx.readers.frameworks import import_framework
 from flow2onnx.readers.keras.config import build_model
 from flow2onnx.readers.keras.hub_models import read_hub_model
+from flow2onnx.readers.keras.language_models import as_causal_lm, read_language_model
 from flow2onnx.readers.keras.user_code import UserCode
 from flow2onnx.readers.preset.download import DESCRIPTIONS, WEIGHTS, local_folder
 from flow2onnx.readers.preset.folder import Preset
@@ -18,6 +20,7 @@ from flow2onnx.readers.preset.loading import (
     refuse_unknown_architecture,
 )
 from flow2onnx.readers.preset.plain_json import json_in_utf8
+from flow2onnx.readers.tokenizers import tokenizer_of_preset
 from flow2onnx.readers.tokenizers.files import read_tokenizer_files
 from flow2onnx.source.graph import SourceModel
 
@@ -31,11 +34,12 @@ def read_preset(
     plugins: Sequence[str] = (),
     trust_code: bool = False,
     image_converter: bool = False,
+    task: str | None = None,
 ) -> SourceModel:
     """Read the preset in a folder, or at an address `hf://OWNER/NAME`.
 
     `plugins` may define custom layers, and `trust_code` lets code in the configs run. With `image_converter`,
-    the model starts with the preset's resizing and scaling.
+    the model starts with the preset's resizing and scaling. With `task`, it is read as a language model.
     """
     preset = _checked_preset(path)
     keras = import_framework("keras")
@@ -54,7 +58,12 @@ def read_preset(
         loaded, converter = build_model(
             keras, configs if preset.is_own else [], preset.folder / "config.json", code, load
         )
-        model = read_hub_model(loaded.model, None, inputs, outputs, image_converter, converter)
+        if task:
+            # A foreign model whose head does not load must not get the embedding in its place.
+            whole = loaded.model if loaded.why_backbone else as_causal_lm(loaded.model)
+            model = read_language_model(whole, partial(tokenizer_of_preset, preset.folder), preset.config)
+        else:
+            model = read_hub_model(loaded.model, None, inputs, outputs, image_converter, converter)
 
     labels = None if loaded.why_backbone or not hasattr(loaded.model, "num_classes") else preset.labels()
     notes = (
@@ -66,7 +75,7 @@ def read_preset(
         notes=[*notes, *model.notes],
         metadata={LABELS_KEY: labels} if labels else {},
         stored_types=preset.stored_types(),
-        tokenizer_files=read_tokenizer_files(preset.folder),
+        tokenizer_files={} if task else read_tokenizer_files(preset.folder),
     )
 
 

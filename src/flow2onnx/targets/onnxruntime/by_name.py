@@ -15,6 +15,7 @@ from flow2onnx.builder.schemas import Schema
 from flow2onnx.ir import Model
 from flow2onnx.ir.dtypes import FLOAT16, DType, is_narrow
 from flow2onnx.ir.graph import Origin
+from flow2onnx.optimizer.preferred_forms import PreferredForms
 from flow2onnx.rewrite import Rules
 from flow2onnx.runtimes.versions import numbers_of
 from flow2onnx.targets.allowances import Allowances
@@ -22,6 +23,7 @@ from flow2onnx.targets.attention.plain import plain_ops_where
 from flow2onnx.targets.limits import Gap, Limit
 from flow2onnx.targets.onnxruntime.block_kernels import BlockKernels
 from flow2onnx.targets.onnxruntime.fast_forms import write_fast_forms
+from flow2onnx.targets.onnxruntime.group_query_attention import write_group_query_attention
 from flow2onnx.targets.onnxruntime.kernels import first_release
 from flow2onnx.targets.onnxruntime.known_releases import NEWEST, RELEASES, Release
 from flow2onnx.targets.onnxruntime.missing_kernels import missing_kernels
@@ -30,10 +32,14 @@ from flow2onnx.targets.onnxruntime.older_edge_values import up_to_1_18, up_to_1_
 from flow2onnx.targets.onnxruntime.older_faults import avoid_older_faults
 from flow2onnx.targets.onnxruntime.older_kernels import older_kernels
 from flow2onnx.targets.releases import Releases
-from flow2onnx.targets.target import Passes, Target
+from flow2onnx.targets.target import Passes, StepForm, Target
 
 _WITH_OWN_OPS = Target(
-    "onnxruntime", block_forms=BlockKernels(), passes=Passes(last_edits=(write_fast_forms,))
+    "onnxruntime",
+    block_forms=BlockKernels(),
+    # Opset 23 has RMSNormalization and RotaryEmbedding, and runs wherever GroupQueryAttention takes a bias.
+    step_form=StepForm(opset=23, gives_all_logits=False),
+    passes=Passes(PreferredForms(attention=(write_group_query_attention,)), last_edits=(write_fast_forms,)),
 )
 _EDGE_RULES = {"1.18": up_to_1_18, "1.20": up_to_1_20, "1.23": up_to_1_23}
 # On a CPU, the Attention kernel takes eight times as long with a soft cap as without one.

@@ -1,0 +1,68 @@
+"""Having the finished folder write a few tokens, in onnxruntime-genai if that is installed."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+
+from flow2onnx.generation.decoding import Decoder
+from flow2onnx.generation.figures import Continuation
+from flow2onnx.generation.interface import Inputs
+from flow2onnx.runtimes import genai
+from flow2onnx.runtimes.child_process import Child
+from flow2onnx.runtimes.errors import Missing, RunError
+from flow2onnx.runtimes.file_runtime import ONNXRUNTIME
+from flow2onnx.source.language_model import LanguageModel
+
+_PROMPT = "The capital of France is"
+_NEW_TOKENS = 16
+_NEAR_TIE = 0.02  # as a share of the standard deviation of the logits
+
+
+def continue_a_prompt(file: Path, inputs: Inputs, model: LanguageModel, context_length: int) -> Continuation:
+    """Return what the folder of `file` writes after a short prompt.
+
+    Raises `RunError` if onnxruntime-genai is installed, and either does not run the folder or writes other
+    tokens than the file gives in onnxruntime. That checks the configs, and the update of the cache in place.
+    """
+    tokenizer = model.tokenizer
+    prompt = tokenizer.encode(_PROMPT) if tokenizer else list(range(min(4, model.vocabulary_size)))
+    prompt = prompt[: context_length // 2]
+    count = min(_NEW_TOKENS, context_length - len(prompt))
+    with Child() as child:
+
+        def decoder() -> Decoder:
+            return Decoder(ONNXRUNTIME.open(child, file).run, inputs, 1)
+
+        try:
+            new, seconds = child.open(genai.__name__, file.parent).call("generate", prompt, count)
+        except Missing:
+            runtime = ONNXRUNTIME.name
+            new, seconds = _generate(decoder(), prompt, count)
+        else:
+            runtime = genai.NAME
+            if not _are_likeliest(decoder(), prompt, new):
+                raise RunError(f"{runtime} writes other tokens than the file's logits choose")
+    rate = max(len(new) - 1, 1) / seconds
+    if tokenizer is None:
+        return Continuation(None, None, rate, runtime)
+    start = tokenizer.decode(prompt)  # a token's text may depend on those before it, as its space does
+    return Continuation(start, tokenizer.decode(prompt + new).removeprefix(start), rate, runtime)
+
+
+def _are_likeliest(decoder: Decoder, prompt: list[int], new: list[int]) -> bool:
+    """Tell whether each new token has the largest logit after those before it, or nearly ties with that."""
+    for token, before in zip(new, [prompt, *([each] for each in new)]):
+        (logits,) = decoder.append(np.array([before]))
+        if not logits[token] >= logits.max() - _NEAR_TIE * logits.std():
+            return False
+    return True
+
+
+def _generate(decoder: Decoder, prompt: list[int], count: int) -> tuple[list[int], float]:
+    """Return the likeliest next tokens, and the seconds that all but the first took."""
+    new = [int(decoder.append(np.array([prompt])).argmax())]
+    start = time.perf_counter()
+    while len(new) < count:
+        new.append(int(decoder.append(np.array([new[-1:]])).argmax()))
+    return new, time.perf_counter() - start

@@ -1,0 +1,35 @@
+"""onnxruntime-genai, which runs the loop that generates text for a folder with a `genai_config.json`."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flow2onnx.runtimes.errors import import_runtime
+
+NAME = "onnxruntime-genai"
+
+
+def library() -> Any:
+    """Import onnxruntime-genai, or raise `Missing`."""
+    return import_runtime("onnxruntime_genai", NAME, NAME)
+
+
+class Runner:
+    """The model in a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._model = library().Model(str(folder))
+
+    def generate(self, prompt: list[int], count: int) -> tuple[list[int], float]:
+        """Return up to `count` likeliest next tokens, and the seconds that all but the first took."""
+        settings = library().GeneratorParams(self._model)
+        settings.set_search_options(max_length=len(prompt) + count, do_sample=False)
+        generator = library().Generator(self._model, settings)
+        generator.append_tokens(np.array(prompt, np.int32))
+        start = time.perf_counter()
+        while not generator.is_done():
+            generator.generate_next_token()
+        seconds = time.perf_counter() - start
+        return generator.get_sequence(0)[len(prompt) :].tolist(), seconds
