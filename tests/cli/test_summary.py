@@ -63,7 +63,7 @@ def test_the_report_holds_what_the_summary_shows():
     assert list(report) == [
         *("flow2onnx_report", "exit_code", "error", "obstacles", "seconds", "versions"),
         *("source", "result", "options", "notes", "verification", "precision", "test_data"),
-        *("precision_survey", "tokenizer", "signatures"),
+        *("precision_survey", "tokenizer", "generation", "signatures"),
     ]
     assert (report["flow2onnx_report"], report["exit_code"], report["error"]) == (1, 0, None)
     assert report["source"]["format"] == "saved_model"
