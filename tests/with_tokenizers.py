@@ -18,6 +18,7 @@ import tokenizers
 from keras_hub import models
 from tokenizers import pre_tokenizers
 
+import flow2onnx
 from commands import scratch  # noqa: F401
 from flow2onnx.errors import ModelError
 from flow2onnx.readers.tokenizers import byte_pairs, check, tokenizer_of_model, tokenizer_of_preset
@@ -170,6 +171,16 @@ def test_a_tokenizer_of_another_kind_gives_a_note_and_no_files():
     assert tokenizer_of_model(SimpleNamespace(preprocessor=None)) is None
 
 
+def test_a_model_with_such_a_tokenizer_is_verified_without_it():
+    words = keras_hub.tokenizers.BertTokenizer(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"])
+    backbone = models.GPT2Backbone(20, num_layers=1, num_heads=2, hidden_dim=16, intermediate_dim=16)
+    model = models.GPT2CausalLM(backbone, models.GPT2CausalLMPreprocessor(words))
+    report = flow2onnx.export(model, "out/", task="text-generation")
+    assert report.verdict.status == "verified" and any("has no tokenizer" in note for note in report.notes)
+    assert json.loads(Path("out/genai_config.json").read_text())["model"]["eos_token_id"] == [3]
+    assert not Path("out/tokenizer.json").exists()
+
+
 def save_preset(preprocessor):
     preprocessor.save_to_preset("preset")
     return write("preset", {"config.json": {"registered_name": "keras_hub>Backbone"}})
@@ -270,7 +281,7 @@ counter (int64[B, S] input_ids, int64[B, T] attention_mask, float[B, 1, P, 2] "p
     ("tokenizer", "expected"),
     [
         (None, [0, 1, 2, 3, 4, 5, 6]),
-        (Tokenizer({}, 0, (0, 5)), [0, 1, 2, 3, 4]),  # as in GPT-2, the start token is an end token too
+        (Tokenizer({}, 0, (0, 5, 99)), [0, 1, 2, 3, 4]),  # as in GPT-2, the start token is an end token too
     ],
     ids=["no_end_token", "stopping"],
 )

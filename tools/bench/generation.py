@@ -28,7 +28,7 @@ import psutil
 
 import flow2onnx
 from flow2onnx.readers.preset.download import DESCRIPTIONS, WEIGHTS, local_folder
-from flow2onnx.runtimes.errors import import_runtime
+from flow2onnx.runtimes import genai
 
 MODEL = "hf://HuggingFaceTB/SmolLM2-135M"
 PROMPTS = [
@@ -67,7 +67,7 @@ class InGenai:
     """A folder that onnxruntime-genai runs."""
 
     def __init__(self, folder, options):
-        self.genai = import_runtime("onnxruntime_genai", "onnxruntime-genai", '"flow2onnx[genai]"')
+        self.genai = genai.library()
         self.size = sum(file.stat().st_size for file in folder.iterdir() if file.is_file())
         config = self.genai.Config(str(folder))
         threads = {"session_options": {"intra_op_num_threads": options.threads}}

@@ -25,8 +25,10 @@ def continue_a_prompt(file: Path, inputs: Inputs, model: LanguageModel, context_
     Raises `RunError` if onnxruntime-genai is installed, and either does not run the folder or writes other
     tokens than the file gives in onnxruntime. That checks the configs, and the update of the cache in place.
     """
-    tokenizer = model.tokenizer
-    prompt = tokenizer.encode(_PROMPT) if tokenizer else list(range(min(4, model.vocabulary_size)))
+    tokenizer = model.working_tokenizer
+    ends = model.tokenizer.end_tokens if model.tokenizer else ()  # which onnxruntime-genai takes for padding
+    first_ids = [id for id in range(min(4, model.vocabulary_size)) if id not in ends]
+    prompt = tokenizer.encode(_PROMPT) if tokenizer else first_ids
     prompt = prompt[: context_length // 2]
     count = min(_NEW_TOKENS, context_length - len(prompt))
     with Child() as child:

@@ -27,12 +27,13 @@ def users_texts(given: SampleInputs, model: LanguageModel, context_length: int |
     """Cut the user's samples into texts. They are a text file, or arrays of ids."""
     length = min(_LENGTH, context_length or _LENGTH)
     if isinstance(given, Path) and not given.is_dir() and given.suffix.lower() not in _ARRAY_SUFFIXES:
-        if model.tokenizer is None:
+        tokenizer = model.working_tokenizer
+        if tokenizer is None:
             raise UsageError(
                 f"the model has no tokenizer for {given}: pass its ids in an .npz file, as {INPUT_IDS}"
             )
-        start = [] if model.tokenizer.start_token is None else [model.tokenizer.start_token]
-        texts = _cut(_ids_of_file(given, model.tokenizer), length - len(start))
+        start = [] if tokenizer.start_token is None else [tokenizer.start_token]
+        texts = _cut(_ids_of_file(given, tokenizer), length - len(start))
         return np.hstack([np.tile(np.array(start, np.int64), (len(texts), 1)), texts])
     ids = _ids_of_arrays(given)
     if ids.dtype.kind not in "iu" or ids.min(initial=0) < 0 or ids.max(initial=0) >= model.vocabulary_size:

@@ -4,9 +4,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from flow2onnx.runtimes.errors import import_runtime
+from flow2onnx.runtimes.genai import library
 
-NAME = "onnxruntime-genai"
 # The least that the library asks of a folder before it loads the tokenizer there.
 LEAST_CONFIG = {"genai_config.json": json.dumps({"model": {"type": "decoder", "context_length": 1}}).encode()}
 
@@ -15,7 +14,7 @@ class Runner:
     """The tokenizer in a folder that has a `genai_config.json`. The folder needs no model."""
 
     def __init__(self, folder: Path) -> None:
-        self._tokenizer = import_runtime("onnxruntime_genai", NAME, NAME).Tokenizer(str(folder))
+        self._tokenizer = library().Tokenizer(str(folder))
         self._tokenizer.update_options(add_special_tokens="true")  # or else it leaves out the start token
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:

@@ -27,3 +27,8 @@ class LanguageModel:
     last_logits: Callable[[np.ndarray, int], np.ndarray]
     tokenizer: Tokenizer | None = None
     context_length: int | None = None  # the most tokens that it was trained on, if its files say so
+
+    @property
+    def working_tokenizer(self) -> Tokenizer | None:
+        """The tokenizer if it can encode. One that the format cannot express has only its end tokens."""
+        return self.tokenizer if self.tokenizer and self.tokenizer.files else None

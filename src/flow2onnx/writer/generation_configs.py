@@ -7,9 +7,6 @@ from typing import Any
 from flow2onnx.source.tokenizer import Tokenizer
 from flow2onnx.writer.model_folder import CONFIG_FILES, MODEL_FILE
 
-# transformers.js makes the empty cache from the shapes of the inputs, with 0 for each open dim but this one.
-BATCH_DIM = "batch_size"
-
 
 @dataclass(frozen=True)
 class DecoderDescription:
@@ -30,7 +27,7 @@ class DecoderDescription:
 def config_files(description: DecoderDescription, tokenizer: Tokenizer | None) -> dict[str, bytes]:
     """Return genai_config.json and config.json."""
     start = tokenizer.start_token if tokenizer else None
-    ends = list(tokenizer.end_tokens) if tokenizer else []
+    ends = [id for id in tokenizer.end_tokens if id < description.vocabulary_size] if tokenizer else []
     configs = (_genai_config(description, start, ends), _transformers_config(description, start, ends))
     return {name: json.dumps(each, indent=2).encode() + b"\n" for name, each in zip(CONFIG_FILES, configs)}
 

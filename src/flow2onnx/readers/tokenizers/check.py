@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from flow2onnx.runtimes import genai_tokenizer
+from flow2onnx.runtimes import genai, genai_tokenizer
 from flow2onnx.runtimes.child_process import Child, Limits
 from flow2onnx.runtimes.errors import Missing, RunError
 from flow2onnx.source.tokenizer import Tokenizer
@@ -59,7 +59,7 @@ def checked(tokenizer: Tokenizer, source_ids: Mapping[str, Sequence[int]]) -> To
     except Missing:
         return tokenizer
     except RunError as error:
-        return replace(tokenizer, difference=f"{genai_tokenizer.NAME} cannot run the tokenizer: {error}")
+        return replace(tokenizer, difference=f"{genai.NAME} cannot run the tokenizer: {error}")
     for text in PLAIN_TEXTS:
         if text in faults:
             return replace(tokenizer, difference=faults[text])
@@ -80,7 +80,7 @@ def other_ids(who: str, text: str, actual: Sequence[int], expected: Sequence[int
 
 def _faults_in_genai(tokenizer: Tokenizer, source_ids: Mapping[str, Sequence[int]]) -> dict[str, str]:
     """Return a sentence for each text that onnxruntime-genai encodes or decodes wrongly."""
-    name = genai_tokenizer.NAME
+    name = genai.NAME
     if importlib.util.find_spec("onnxruntime_genai") is None:  # which saves starting a child
         raise Missing(name)
     faults = {}
