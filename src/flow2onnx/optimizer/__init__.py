@@ -21,6 +21,7 @@ from flow2onnx.errors import InternalError, UnsupportedError
 from flow2onnx.formulas.attention import FUSED_ATTENTION
 from flow2onnx.optimizer.clean_up import clean_up
 from flow2onnx.optimizer.control_flow import simplify_control_flow
+from flow2onnx.optimizer.dead_channels import drop_dead_channels
 from flow2onnx.optimizer.fusions.activations import fuse_activations
 from flow2onnx.optimizer.fusions.adapters import merge_adapters
 from flow2onnx.optimizer.fusions.affine import fold_affine
@@ -45,6 +46,7 @@ from flow2onnx.optimizer.squeezes import sink_squeezes
 from flow2onnx.optimizer.transposes import TransposeOptimizer
 from flow2onnx.optimizer.transposes.absorption import absorb_transposes
 from flow2onnx.optimizer.transposes.cancellation import merge_transposes
+from flow2onnx.optimizer.unused_rows import skip_unused_rows
 from flow2onnx.rewrite import Rules
 from flow2onnx.rewrite.block_ops import expand_block_ops
 
@@ -107,8 +109,8 @@ def _absorb_transposes(b: Builder) -> None:
 
 
 def _choose_runtime_forms(b: Builder) -> None:
-    """Choose the layers that the target runs best, and fold arithmetic into the tables of lookups."""
-    Rules(preferred_forms(b).layers, fold_into_lookups, collapse_reshapes)(b)
+    """Choose the layers that the target runs best, and simplify the tables of lookups and the kernels."""
+    Rules(preferred_forms(b).layers, fold_into_lookups, drop_dead_channels, collapse_reshapes)(b)
 
 
 def _choose_quantized_forms(b: Builder) -> None:
@@ -130,7 +132,7 @@ PASSES = (
     Pass("fuse dilated convolutions", Rules(fuse_dilated_convolutions, fuse_spelled_dilations)),
     # A SpaceToBatch or BatchToSpace that is left belongs to no dilated convolution.
     _EXPAND_BLOCK_OPS,
-    Pass("fold into convolutions and products", _FOLD),
+    Pass("fold into convolutions and products", Rules(_FOLD, skip_unused_rows)),
     Pass("choose layouts", TransposeOptimizer()),
     Pass("absorb transposes", _absorb_transposes),
     Pass("choose runtime forms", _choose_runtime_forms),
