@@ -1,8 +1,7 @@
 """Lowering one model to one precision: the search, and the figures and the verdict on its result."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from flow2onnx.builder import Builder
@@ -12,14 +11,14 @@ from flow2onnx.precision.budget import Choice, Trials
 from flow2onnx.precision.calls import Call, Interface
 from flow2onnx.precision.evidence import Evidence, Layer, Survey
 from flow2onnx.precision.judging import Judge, Prepared
-from flow2onnx.precision.measurement import DECIBEL_LIMIT
+from flow2onnx.precision.measurement import DECIBEL_LIMIT, Measurement
 from flow2onnx.precision.meter import target_runtimes
 from flow2onnx.precision.outputs import not_floats
 from flow2onnx.precision.probe import Probe
 from flow2onnx.precision.scheme import Scheme, watch_name
 from flow2onnx.precision.schemes import make_scheme
 from flow2onnx.precision.shared_weights import SharedWeights
-from flow2onnx.precision.verdict import is_shown_to_meet, output_error, within_budget
+from flow2onnx.precision.verdict import output_error, within_budget
 from flow2onnx.runtimes import Arrays
 from flow2onnx.verify import Status, Verdict
 from flow2onnx.writer import Draft
@@ -34,10 +33,18 @@ class Lowered(NamedTuple):
     verdict: Verdict | None
     evidence: Evidence | None = None  # None if the model stays in float32. A note then says why.
     nodes: Collection[Node] = ()  # the main node of each lowered layer, in the float32 model
-    draft: Draft | None = None  # the lowered model as a file, for as long as the judge is open
-    meets_budget: bool = False
     survey: Survey | None = None  # what `--precision auto` has tried
     judged: Sequence[int] = ()  # the numbers of the batches on which it was measured
+
+
+class Found(NamedTuple):
+    """The result of the search for one precision."""
+
+    scheme: Scheme
+    choice: Choice
+    draft: Draft  # the lowered model as a file, for as long as the judge is open
+    outputs: Sequence[Measurement]  # those of the choice, under the names that the user knows
+    build_failure: str | None  # why a target's runtime rejects the file
 
 
 def lower_to_scheme(
@@ -47,27 +54,28 @@ def lower_to_scheme(
 
     The tensors in `watched` are held to the budget beside the outputs.
     """
-    b, flow, precision, meter, progress = judge.b, judge.flow, judge.precision, judge.meter, judge.progress
-    samples = prepared.samples
+    found = search_layers(judge, prepared, watched, shared)
+    if isinstance(found, str):
+        judge.b.note(f"--precision {judge.precision.name} has no effect: {found}")
+        return Lowered(judge.b, prepared.samples.verdict)
+    return with_verdict(judge, prepared, found)
 
+
+def search_layers(
+    judge: Judge, prepared: Prepared, watched: Sequence[Value], shared: SharedWeights
+) -> Found | str:
+    """Choose the layers to lower and write their file, or return the reason why no layer can be lowered."""
+    precision, meter, samples = judge.precision, judge.meter, prepared.samples
     scheme = make_scheme(judge, prepared, shared)
     scheme.leave_in_float32(shared.is_needed_in_float32, "shares weights that a signature needs in float32")
     if not scheme.layers:
         why = next(iter(scheme.out_of_range.values()), None)
-        b.note(
-            f"--precision {precision.name} has no effect: the model has no layer that it can lower"
-            + (f", as the first one {why}" if why else "")
-        )
-        return Lowered(b, samples.verdict)
+        return "the model has no layer that it can lower" + (f", as the first one {why}" if why else "")
     choice = Trials(
-        scheme, flow, watched, samples, prepared.masks, meter, precision.budget, progress
+        scheme, judge.flow, watched, samples, prepared.masks, meter, precision.budget, judge.progress
     ).choose()
 
-    progress("timing")
-    judged = list(samples.feeds(samples.judged[: _PLOTTED_BATCHES if precision.is_plotted else 1]))
-    finished = partial(scheme.variant, choice.lowered, (), choice.widened)
-    result = meter.write(finished(), precision.name)
-    before, after = meter.latencies([prepared.plain.path, result.path], judged[0])
+    draft = meter.write(scheme.variant(choice.lowered, (), choice.widened), precision.name)
     inner_names = {watch_name(i): value.node.origin.name for i, value in enumerate(watched) if value.node}
     # A watched tensor is reported under its node's name. It is no output of the file, so it is marked as not
     # lowered: too few samples for its figure then do not make the verdict "not verified".
@@ -75,7 +83,27 @@ def lower_to_scheme(
         replace(each, name=inner_names[each.name], is_lowered=False) if each.name in inner_names else each
         for each in choice.outputs
     ]
-    labels = not_floats(flow)
+    build_only_runtimes = target_runtimes(judge.target, compares=False) if judge.baseline.settings else []
+    failure = meter.build_failure(draft.path, timed_feed(prepared), build_only_runtimes)
+    return Found(scheme, choice, draft, outputs, failure)
+
+
+def timed_feed(prepared: Prepared) -> Arrays:
+    """Return the batch on which files are timed."""
+    return next(prepared.samples.feeds(prepared.samples.judged[:1]))
+
+
+def with_verdict(judge: Judge, prepared: Prepared, found: Found, latencies: Sequence[float] = ()) -> Lowered:
+    """Build the model that the search has found, with its figures and its verdict.
+
+    `latencies` are those of the float32 file and the lowered one in onnxruntime, if they are known already.
+    """
+    precision, meter, samples = judge.precision, judge.meter, prepared.samples
+    scheme, choice, draft, outputs, build_failure = found
+    judge.progress("timing")
+    before, after = latencies or meter.latencies([prepared.plain.path, draft.path], timed_feed(prepared))
+    plotted = samples.feeds(samples.judged[:_PLOTTED_BATCHES])
+    labels = not_floats(judge.flow)
     evidence = Evidence(
         precision=precision.name,
         min_snr=precision.budget,
@@ -91,24 +119,16 @@ def lower_to_scheme(
         latency_before=before,
         latency_after=after,
         calls_in_a_row=prepared.calls if samples.has_state else 0,
-        layers=_errors_by_layer(scheme, choice, judged) if precision.is_plotted else (),
+        layers=_errors_by_layer(scheme, choice, plotted) if precision.is_plotted else (),
     )
     verdict = within_budget(evidence, outputs, _ways_out(choice), samples.verdict)
     if verdict and verdict.status == Status.VERIFIED:
-        notes = meter.notes_on_defaults(result.path, {}, precision.budget)
+        notes = meter.notes_on_defaults(draft.path, {}, precision.budget)
         verdict = replace(verdict, notes=(*verdict.notes, *notes))
-    build_only_runtimes = target_runtimes(judge.target, compares=False) if judge.baseline.settings else []
-    if failure := meter.build_failure(result.path, judged[0], build_only_runtimes):
-        verdict = Verdict(Status.MISMATCH, failure)
+    if build_failure:
+        verdict = Verdict(Status.MISMATCH, build_failure)
     nodes = [scheme.main_node(node) for node in scheme.nodes_of(choice.lowered)]
-    return Lowered(
-        finished(),
-        verdict,
-        evidence,
-        nodes,
-        result,
-        is_shown_to_meet(outputs, precision.budget) and not failure,
-    )
+    return Lowered(scheme.variant(choice.lowered, (), choice.widened), verdict, evidence, nodes)
 
 
 def _ways_out(choice: Choice) -> list[str]:
@@ -120,10 +140,10 @@ def _ways_out(choice: Choice) -> list[str]:
 
 
 def _reasons(scheme: Scheme, choice: Choice) -> dict[Node, str]:
-    """Return each layer that stays in float32, with the reason."""
+    """Return each layer that stays in float32, with the reason. Those with the most error come first."""
     return {
         layer: f"{decibels:.1f} dB alone" if decibels > -DECIBEL_LIMIT else "breaks an output alone"
-        for layer, decibels in choice.kept.items()
+        for layer, decibels in sorted(choice.kept.items(), key=lambda entry: entry[1])
     } | scheme.out_of_range
 
 
@@ -132,7 +152,7 @@ def _layer(scheme: Scheme, layer: Node, decibels: float | None = None, kept: str
     return Layer(node.origin.name or node.output.name or node.op, node.op, decibels, kept)
 
 
-def _errors_by_layer(scheme: Scheme, choice: Choice, feeds: Sequence[Arrays]) -> Sequence[Layer]:
+def _errors_by_layer(scheme: Scheme, choice: Choice, feeds: Iterable[Arrays]) -> Sequence[Layer]:
     """Measure each layer's result in the lowered model against that in the float32 one, for the plot."""
     reasons, known = _reasons(scheme, choice), {*scheme.layers, *scheme.out_of_range}
     layers = [node for node in scheme.original.model.graph.nodes if node in known]

@@ -16,7 +16,7 @@ from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import FLOAT32, Array
 from flow2onnx.precision.growth import Growth
 from flow2onnx.precision.scheme import Scheme, stored
-from flow2onnx.precision.weights import channel_axis, is_quantizable, weight_inputs
+from flow2onnx.precision.weights import channel_axis, is_plain_product, is_quantizable, weight_inputs
 
 _MOVES = ("Transpose", *op_kinds.RESHAPES)
 
@@ -47,9 +47,7 @@ def matrix_of(node: Node) -> Weight | None:
 
 def matrix_behind(node: Node) -> Weight | None:
     """Do what `matrix_of` does, but without reading the weight to see that it is finite."""
-    if node.domain or node.op not in ("Gemm", "MatMul") or stored(node[0]) or node[0].dtype != FLOAT32:
-        return None
-    if node.attrs.get("transA") or {node.attrs.get("alpha", 1), node.attrs.get("beta", 1)} != {1}:
+    if node.op not in ("Gemm", "MatMul") or not is_plain_product(node) or node[0].dtype != FLOAT32:
         return None
     if not node[0].known_shape or len(node[1].known_shape or ()) > max(node[0].rank, 2):
         return None

@@ -78,6 +78,13 @@ def is_quantizable(value: Value | None) -> bool:
     return bool(np.isfinite([constant.array().min(), constant.array().max()]).all())
 
 
+def is_plain_product(node: Node) -> bool:
+    """Tell whether a product takes an activation as it is, and scales neither its result nor its bias."""
+    if node.domain or stored(node[0]) or node.attrs.get("transA"):
+        return False
+    return bool(node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1)
+
+
 def weight_inputs(node: Node) -> list[int]:
     """Return the positions of the inputs worth storing in 8 bits. Biases and initial states are not."""
     if node.domain or node.op not in _READERS:
@@ -95,6 +102,14 @@ def weight_inputs(node: Node) -> list[int]:
 def _has_long_channels(weight: Value, axis: int) -> bool:
     """Tell whether each channel has several weights. With one, its scale alone would take the four bytes."""
     return any(dim != 1 for other, dim in enumerate(weight.shape) if other != axis)
+
+
+def _in_floats(b: Builder, steps: Value, weight: Quantized) -> Value:
+    """Return the weight as a Cast of its steps and a Mul, which runtimes fold as they load.
+
+    They would run a DequantizeLinear on every call, or fuse it into a kernel that rounds the activations too.
+    """
+    return b.cast(steps, FLOAT32) * weight.broadcast_scale
 
 
 class Int8Weights(Scheme):
@@ -131,15 +146,13 @@ class Int8Weights(Scheme):
                 rows = b.cast(b.gather(steps, node[1], axis), FLOAT32)
                 return [rows * b.gather(weight.broadcast_scale, node[1])]
             else:
-                # Runtimes fold this as they load. They would run a DequantizeLinear on every call,
-                # or fuse it into a kernel that rounds the activations too.
-                inputs[index] = b.cast(steps, FLOAT32) * weight.broadcast_scale
+                inputs[index] = _in_floats(b, steps, weight)
         return b.ops(node.op, len(node.outputs), *inputs, **node.attrs)
 
     def as_matrix(self, b: Builder, constant: Value, axis: int) -> Value:
         """Return the right side of a MatMul, from 8 bits. The constant's output channels lie along `axis`."""
         weight = self._quantized(constant, axis)
-        floats = b.cast(b.const(weight.steps, name=constant.name), FLOAT32) * weight.broadcast_scale
+        floats = _in_floats(b, b.const(weight.steps, name=constant.name), weight)
         return floats if axis else b.transpose(floats, [1, 0])
 
     def _quantized(self, constant: Value, axis: int) -> Quantized:
