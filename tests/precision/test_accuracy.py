@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flow2onnx.precision import equalization
+from flow2onnx.precision import equalization, int8
 from flow2onnx.precision.int8 import Int8
 from flow2onnx.precision.int8_parameters import Surroundings, parameters
 from flow2onnx.precision.weight_rounding import InputStatistics
@@ -45,6 +45,36 @@ def test_factors_give_narrow_channels_their_steps_and_add_no_node(monkeypatch):
 @pytest.mark.parametrize("chosen", [slice(1), slice(1, 3), slice(2, 3), slice(3, 4)])
 def test_a_kept_layer_sees_its_tensors_without_factors(chosen):
     assert lowered(unequal_channels, chosen)[0] > 26
+
+
+@pytest.mark.parametrize(("activation", "gains"), [("Relu", True), ("Abs", False)])
+def test_a_summand_gets_no_range_for_what_the_relu_hides(activation, gains, monkeypatch):
+    def build(b, x):
+        far_below = np.float32([-200, *[0] * 7])
+        total = b.op("Conv", x, weights(8, 8, 1, 1), far_below) + b.op("Conv", x, weights(8, 8, 1, 1, seed=1))
+        return b.op("Conv", b.op(activation, total), weights(8, 8, 1, 1, seed=2))
+
+    snr, _ = lowered(build)
+    monkeypatch.setattr(int8, "rectified_with", lambda x: None)
+    plain, _ = lowered(build)
+    assert snr > plain + 8 if gains else snr == plain
+
+
+@pytest.mark.parametrize(("clips", "gains"), [(False, True), (True, False)])
+def test_a_narrow_summand_does_not_hold_the_factors_back(clips, gains, monkeypatch):
+    """It fills its own small range in every channel. One from a Clip must not grow past its bounds."""
+
+    def build(b, x):
+        copies = np.eye(8, dtype=np.float32)[..., None, None]
+        narrow = b.op("Conv", x, copies / 200)
+        narrow = b.op("Clip", narrow, -0.01, 0.01) if clips else narrow
+        x = b.op("Conv", x, copies * GAINS.reshape(8, 1, 1, 1)) + narrow
+        return b.op("Conv", x, weights(8, 1, 3, 3) / GAINS.reshape(8, 1, 1, 1), group=8)
+
+    snr, _ = lowered(build)
+    monkeypatch.setattr(equalization, "_is_in_a_sum", lambda value: False)
+    plain, _ = lowered(build)
+    assert snr > plain + 6 if gains else snr == pytest.approx(plain, abs=1)
 
 
 def test_a_stretched_channel_has_room_for_inputs_that_the_samples_lack(monkeypatch):

@@ -18,7 +18,7 @@ from flow2onnx.precision.int8_layers import activations_of, main_node
 # So the headroom that is left grows from none at the first layer to this factor from the middle layer on.
 _HEADROOM = 8.0
 # A channel is stretched by at most this power of its room, or the weights behind it grow too unequal.
-_STRENGTH = 0.7
+_STRENGTH = 0.85
 _LARGEST_FACTOR = 16.0
 # A positive factor per channel passes through these ops, and through a Relu behind them.
 _PASSING = ("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu")
@@ -29,18 +29,52 @@ def channel_factors(
 ) -> dict[Value, Array]:
     """Return a factor per channel for each layer's result that can be stretched, shaped to broadcast.
 
-    Each factor is at least 1, and small enough that the range of the whole tensor does not grow. The
-    layers in `fixed` have weights that must not change, so their tensors get no factors.
+    Each factor is at least 1. The layers in `fixed` have weights that must not change, so their tensors get
+    no factors.
     """
     factors: dict[Value, Array] = {}
     depths = {layer.output: index / len(layers) for index, layer in enumerate(layers)}
     for group in _groups([layer for layer in layers if layer not in fixed]):
         depth = max(depths[value] for value in group)
         headroom = _HEADROOM ** min(2 * depth, 1)
-        room = np.min([_room(ranges[value]) for value in group], axis=0)
-        shared = np.clip(np.minimum(room / headroom, room**_STRENGTH), 1, _LARGEST_FACTOR).astype(FLOAT32)
+        shared = _shared_factors({value: ranges[value] for value in group}, headroom)
         factors |= {value: shared.reshape(-1, *[1] * (value.rank - 2)) for value in group}
     return factors
+
+
+def _shared_factors(ranges: Mapping[Value, Range], headroom: float) -> Array:
+    """Return the factors for one group of tensors: of two choices, that with less error from rounding.
+
+    With the first, no tensor's range grows. But the errors of summands reach the outputs alike, so those with
+    the widest range matter most, and a narrow one should not hold them back. With the second choice, each
+    summand and each sum may grow as wide as the widest of them.
+    """
+    summed = {value: each for value, each in ranges.items() if _is_in_a_sum(value)}
+    widest = max(map(_width, summed.values()), default=0)
+
+    def factors_for(growths: Mapping[Value, float]) -> Array:
+        room = np.min([_room(each) * growths.get(value, 1) for value, each in ranges.items()], axis=0)
+        wanted = np.minimum(room / headroom, room**_STRENGTH)
+        return np.asarray(np.clip(wanted, 1, _LARGEST_FACTOR), FLOAT32)
+
+    def error(factors: Array) -> float:
+        return sum(_width(each, factors) ** 2 for each in summed.values()) * float(np.mean(factors**-2))
+
+    growths = {value: widest / _width(each) for value, each in summed.items() if _width(each)}
+    return min(factors_for({}), factors_for(growths), key=error)
+
+
+def _is_in_a_sum(value: Value) -> bool:
+    """Tell whether the tensor is a summand or a sum. One from a Clip is not counted, as it must not grow."""
+    layer = value.node
+    if layer is None or layer.op == "Clip":
+        return False
+    return main_node(layer).op == "Add" or any(user.op == "Add" for user in value.consumers)
+
+
+def _width(measured: Range, factors: Array | float = 1) -> float:
+    """Return the width of the whole tensor's range, once its channels are multiplied by the factors."""
+    return float((measured.high * factors).max()) - float((measured.low * factors).min())
 
 
 def _room(measured: Range) -> Array:

@@ -29,11 +29,14 @@ from flow2onnx.precision.int8_layers import (
     before_moves,
     integer_layers,
     main_node,
+    rectified_with,
     rounds_its_result,
 )
 from flow2onnx.precision.int8_parameters import Surroundings, bias_fits, parameters, parameters_with
+from flow2onnx.precision.int8_remedies import cheapest_first
 from flow2onnx.precision.measurement import MOST_GROUPS
-from flow2onnx.precision.scheme import Scheme, rewritten, stored
+from flow2onnx.precision.scheme import Remedy, Scheme, rewritten, stored
+from flow2onnx.precision.search import Ranked
 from flow2onnx.precision.weight_rounding import InputStatistics
 from flow2onnx.precision.weights import NONE_SHARED, Int8Weights, Quantized, SharedForm, channel_axis
 from flow2onnx.rewrite import Rules
@@ -66,6 +69,7 @@ class Int8(Scheme):
         super().__init__(b)
         self._is_symmetric = target.symmetric_int8
         self._weights_only = Int8Weights(b, target, growth, shared)
+        self._sizes: dict[Value, int] = {}  # of the calibrated tensors, in the first batch
         self._parameters: dict[Node, tuple[Quantized, Array | None]] = {}
 
         # `_given` holds the products whose weights are shared between signatures, and so quantized already.
@@ -111,15 +115,26 @@ class Int8(Scheme):
     ) -> dict[Value, Seen]:
         """Return the ranges of these tensors, and collect the statistics of each product's input."""
         ranges = Ranges(tensors)
-        watched = list(dict.fromkeys([*tensors, *(product[0] for product in self._inputs)]))
+        partners = {x: rectified_with(x) for x in tensors if x in self._results}
+        summands = {
+            x: other for x, other in partners.items() if other and before_moves(other) in self._results
+        }
+        inputs = (product[0] for product in self._inputs)
+        watched = list(dict.fromkeys([*tensors, *inputs, *summands.values()]))
         for arrays, group in zip(run_watching(self.original, watched, feeds, on_outputs), cycle(groups)):
-            ranges.add(arrays, group)
+            raised = {x: _as_far_as_it_counts(arrays[x], arrays[other]) for x, other in summands.items()}
+            ranges.add(arrays | raised, group)
+            self._sizes = self._sizes or {value: array.size for value, array in arrays.items()}
             for product, statistics in self._inputs.items():
                 statistics.add(arrays[product[0]])
         return ranges.seen()
 
     def main_node(self, layer: Node) -> Node:
         return main_node(layer)
+
+    def remedies(self, ranking: Sequence[Ranked[Node]]) -> list[Remedy]:
+        tensors = {layer: self._tensors(layer) for layer in self._integer}
+        return cheapest_first(ranking, tensors, self._sizes)
 
     def _tensors(self, layer: Node) -> list[Value]:
         """Return the tensors that have to be calibrated for this layer."""
@@ -239,6 +254,14 @@ def _shared_products(
     return fit, unfit
 
 
+def _as_far_as_it_counts(x: Array, other: Array) -> Array:
+    """Raise the negative values of `x` as far as Relu(x + other) stays the same.
+
+    If `other` is 3, the result is 0 whether x is -3 or -70. So the quantized range need only reach -3.
+    """
+    return np.asarray(np.maximum(x, np.minimum(-other, 0)))
+
+
 def _with_extremes_cut(b: Builder, value: Value, quantization: Quantization) -> Value:
     """Shrink a tensor's extreme values by as much as quantization is expected to clip off new inputs.
 
@@ -247,7 +270,8 @@ def _with_extremes_cut(b: Builder, value: Value, quantization: Quantization) -> 
     """
     factors = np.ones((), FLOAT32) if quantization.factors is None else quantization.factors
     low, high = quantization.tails
-    below = b.op("Relu", -low.threshold / factors - value)
+    # A sample is below the range only where a later Relu hides that, so that part of it does not count.
+    below = b.op("Relu", -low.threshold / factors - b.op("Max", value, -low.end / factors))
     above = b.op("Relu", value - high.threshold / factors)
     return value + below * low.excess - above * high.excess
 

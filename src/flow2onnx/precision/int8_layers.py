@@ -10,7 +10,7 @@ from flow2onnx.builder import op_kinds
 from flow2onnx.ir import Graph, Node, Value
 from flow2onnx.ir.dtypes import FLOAT32
 from flow2onnx.precision.scheme import stored
-from flow2onnx.precision.weights import channel_axis, is_quantizable
+from flow2onnx.precision.weights import channel_axis, is_plain_product, is_quantizable
 
 WEIGHTED = ("Conv", "Gemm", "MatMul")
 # These links have integer kernels too, and spare the weighted layers around them a detour through float32.
@@ -65,6 +65,14 @@ def rounds_its_result(layer: Node) -> bool:
     return main_node(layer).op not in ("Gemm", "MatMul")
 
 
+def rectified_with(x: Value) -> Value | None:
+    """Return `other` if nothing reads `x` but Relu(x + other), and both have the shape of their sum."""
+    if len(x.consumers) != 1 or (add := x.consumers[0]).op != "Add" or _last_node(add).op != "Relu":
+        return None
+    other = add[1] if x is add[0] else add[0]
+    return other if x.known_shape is not None and x.known_shape == other.known_shape else None
+
+
 def before_moves(value: Value) -> Value:
     """Follow a tensor back through the ops that only move or pick its elements."""
     while (move := value.made_by(*_MOVES)) and value is move.output:
@@ -72,13 +80,23 @@ def before_moves(value: Value) -> Value:
     return value
 
 
+def readers_behind_moves(value: Value) -> set[Node]:
+    """Return the nodes that read a tensor, directly or behind ops that only move or pick its elements."""
+    readers, values = set(), [value]
+    while values:
+        for user in values.pop().consumers:
+            if user.is_known and user.op in _MOVES:
+                values.append(user.output)
+            else:
+                readers.add(user)
+    return readers
+
+
 def is_integer_product(node: Node) -> bool:
     """Tell whether the node multiplies an activation with stored weights, as an integer kernel can."""
-    if node.domain or node.op not in WEIGHTED or stored(node[0]) or not is_quantizable(node[1]):
+    if node.op not in WEIGHTED or not is_plain_product(node) or not is_quantizable(node[1]):
         return False
     if node.op != "Conv" and node[1].rank != 2:
-        return False
-    if node.attrs.get("transA") or {node.attrs.get("alpha", 1), node.attrs.get("beta", 1)} != {1}:
         return False
     bias, channels = node.optional(2), node[1].shape[channel_axis(node, 1)]
     return bias is None or (stored(bias) is not None and bias.known_shape == (channels,))
