@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from flow2onnx.optimizer import Pass
+from flow2onnx.precision.measurement import AmountErrors
 from flow2onnx.rewrite import Rules
 from lowered_models import decibels, dense, lower, mlp, noise, ratio, results, save
 
@@ -117,3 +118,14 @@ def test_a_sample_that_the_model_fails_on_is_named_but_not_quoted(flags):
     ids[20] = 987_654
     run = lower("float16", *flags, x0=ids)
     assert run.code == 2 and "batch 21 of 40" in run.text and "987654" not in run.text + str(run.report)
+
+
+def test_the_bound_holds_for_a_score_that_is_large_in_few_samples():
+    """Each score is off by about a tenth of itself, so the true figure is 20 dB."""
+    random, too_high = np.random.default_rng(0), 0
+    for _ in range(200):
+        errors = AmountErrors()
+        for group, score in enumerate(np.exp(2.5 * random.normal(size=(16, 1)))):
+            errors.add(group, score * random.normal(1, 0.1), score, None)
+        too_high += errors.result("score").least > 20
+    assert too_high <= 10

@@ -239,10 +239,16 @@ def _margin(errors: Array, signals: Array, values: float) -> float:
     certain if each group has the same share of the error as it has of the signal. A few groups can agree by
     chance, so the relative variance is taken to be at least that of normally distributed elements: 2 / values
     for each of the two sums.
+
+    Errors often grow with the values, as those of a small probability do. If one sample of a single score has
+    nearly all the signal, the figure is then that of one error, which can be 20 times too small by luck.
     """
     groups, differences = len(errors), errors / errors.sum() - signals / signals.sum()
     variance = max(groups * float(differences.var(ddof=1)), 4 / values)
-    return 10 * math.log10(1 + _student_95(groups) * math.sqrt(variance))
+    deciding_values = values / groups / float(np.square(signals / signals.sum()).sum())
+    # The mean square of a few normal errors, n in all, is below 0.05 ** (2 / n) of its due in 1 case of 20.
+    by_luck = decibels(0.05) * 2 / deciding_values
+    return max(10 * math.log10(1 + _student_95(groups) * math.sqrt(variance)), by_luck)
 
 
 def _student_95(samples: int) -> float:
