@@ -105,7 +105,9 @@ def test_a_tensorflow_session_is_freed_with_its_runner():
 def test_the_weights_of_an_onnx_model_are_perturbed():
     weights, feed = noise(8, 8), {"x0": np.eye(8, dtype=np.float32)}
     model = finished(built(lambda b, x: b.op("MatMul", x, b.const(weights)), [8, 8]))
-    up, down = (PerturbedRunner(model, size, 0).run(feed)["y0"] / weights - 1 for size in (1e-2, -1e-2))
+    runner = PerturbedRunner(model)
+    up, down, same = (runner.run_perturbed(feed, size, 0)["y0"] / weights - 1 for size in (1e-2, -1e-2, 0))
+    assert not same.any()
     assert 5e-3 < up.std() < 2e-2
     np.testing.assert_allclose(up, -down, atol=1e-6)
 

@@ -57,7 +57,7 @@ def open_session(
 
     Without `optimized`, each node runs as it stands in the file. With `threads=0`, onnxruntime chooses how
     many threads to use. `initializers` are `OrtValue`s that replace the model's own of the same names. The
-    session does not copy them, so the caller must keep them alive.
+    session does not copy them, so the caller must keep them alive, and may change them between runs.
 
     onnxruntime-extensions takes a second to import, so it is loaded only after
     onnxruntime has failed for lack of its ops.
@@ -73,6 +73,8 @@ def open_session(
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     for name, value in (initializers or {}).items():
         options.add_initializer(name, value)
+    if initializers:
+        options.add_session_config_entry("session.disable_prepacking", "1")  # which would copy them
     arguments = {"providers": ["CPUExecutionProvider"], "enable_fallback": False}
     try:
         return onnxruntime.InferenceSession(model, options, **arguments)

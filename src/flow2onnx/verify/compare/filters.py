@@ -11,7 +11,7 @@ value of its threshold.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -147,13 +147,15 @@ def _compare_with_moved_thresholds(
     expected, actual = source.run(feed), run_file(feed)
     if any(actual[label].shape != expected[label].shape for label in map(_scores_label, source.moved)):
         return None  # The file filters in other places than the source, so the two were not changed alike.
-    noise = RoundingNoise(source.reference)
-    behind = Comparison(source.reference, comparison.tolerance, noise, run_file, locate=lambda _: None)
-    behind.evidence = comparison.evidence
+    with ExitStack() as stack:
+        noise = RoundingNoise(source.reference, stack)
+        behind = Comparison(source.reference, comparison.tolerance, noise, run_file, locate=lambda _: None)
+        behind.evidence = comparison.evidence
+        mismatch = behind.first_mismatch([Sample(feed, expected)])
     # The note gives only the old values. A new one lies between two scores, and so tells of the user's data.
     old_values = ", ".join(f"{old:g}" for old in source.moved)
     note = f"no sample passed the filters, so their thresholds were moved on both sides, from {old_values}"
-    if mismatch := behind.first_mismatch([Sample(feed, expected)]):
+    if mismatch:
         return replace(mismatch, notes=(*mismatch.notes, note))
     comparison.add_note(note)
     return None

@@ -8,15 +8,16 @@ file be off by a few spreads.
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from flow2onnx.errors import Flow2OnnxError
 from flow2onnx.files import release_pages
-from flow2onnx.runtimes import Array, Arrays, Runner
+from flow2onnx.runtimes import Array, Arrays
 from flow2onnx.runtimes.child_process import Child, Limits
 from flow2onnx.runtimes.errors import RunError
 from flow2onnx.runtimes.tensorflow import TensorFlowRunner, in_batches
@@ -29,7 +30,8 @@ from flow2onnx.verify.samples.spec import Sample
 from flow2onnx.verify.tolerances import ABSENT, spread_of
 
 Spreads = Mapping[str, Array | None]  # For each output. None if rounding changes even its shape.
-Perturb = Callable[[float, int], Runner]  # Gives the source with its weights changed, for a size and a seed.
+# Runs the source on a feed, with its weights changed by a size and as a seed draws it.
+RunPerturbed = Callable[[Arrays, float, int], Arrays]
 
 _INTERPOLATES = re.compile("Resize(?!Nearest)|ScaleAndTranslate|ProjectiveTransform|GridSample")
 # Neighbours come in pairs, which change in opposite ways, so that one of the two crosses a near tie.
@@ -44,12 +46,19 @@ class _Neighbourhood(NamedTuple):
 
 
 class RoundingNoise:
-    """Measures spreads, and keeps them for the next file or runtime that is off on the same sample."""
+    """Measures spreads, and keeps them for the next file or runtime that is off on the same sample.
+
+    A copy of an ONNX source is loaded once for all samples, in a child that lasts until `stack` closes.
+    """
 
     def __init__(
-        self, reference: Reference, start_unrounded: Callable[[], Reference | None] = lambda: None
+        self,
+        reference: Reference,
+        stack: ExitStack,
+        start_unrounded: Callable[[], Reference | None] = lambda: None,
     ) -> None:
         self.reference = reference
+        self._stack = stack
         self._start_unrounded = start_unrounded
         self._complete: list[tuple[Sample, list[Spreads]]] = []
 
@@ -57,7 +66,7 @@ class RoundingNoise:
     def unrounded(self) -> "RoundingNoise | None":
         """The same for a source in bfloat16 when it computes in float32. It is loaded on first use."""
         reference = self._start_unrounded()
-        return RoundingNoise(reference) if reference else None
+        return RoundingNoise(reference, self._stack) if reference else None
 
     def spreads(self, sample: Sample) -> Iterator[Spreads]:
         """Yield one estimate of the spreads after another, each of which takes two more runs of the source.
@@ -70,11 +79,39 @@ class RoundingNoise:
                 yield from estimates
                 return
         estimates = []
-        for measure in (_with_perturbed_inputs, _with_perturbed_weights):
-            for neighbourhood in measure(self.reference, sample):
-                estimates.append(_spreads_in(neighbourhood))
-                yield estimates[-1]
+        by_inputs = _with_perturbed_inputs(self.reference, sample)
+        for neighbourhood in chain(by_inputs, self._with_perturbed_weights(sample)):
+            estimates.append(_spreads_in(neighbourhood))
+            yield estimates[-1]
         self._complete.append((sample, estimates))
+
+    def _with_perturbed_weights(self, sample: Sample) -> Iterator[_Neighbourhood]:
+        """Yield the outputs for weights that differ by a rounding error, with one more pair each time.
+
+        This is for a model whose inputs cannot be changed that little, such as tokens or bytes, or whose
+        first layers saturate. It needs a second copy of the source, in a child of its own.
+        """
+        reference, source = self.reference, self.reference.graph.model
+        is_onnx = onnx_original(source) is not None
+        if not is_onnx and not any(_is_weight(node.attrs.get("value")) for node in source.nodes.values()):
+            return
+        size = _rounding_error(reference, sample.feed)
+        neighbours: list[Arrays] = []
+        with suppress(RunError, Flow2OnnxError), ExitStack() as stack:
+            reference.progress("verifying: measuring how far rounding moves the source")
+            run = self._in_onnxruntime if is_onnx else _load_in_tensorflow(reference, stack)
+            # The copy may round otherwise than the source's own runtime, so it is compared with itself.
+            base = run(sample.feed, 0, 0)
+            for seed in range(_PAIRS):
+                neighbours += [run(sample.feed, sign * size, seed) for sign in (1, -1)]
+                yield _Neighbourhood(base, neighbours)
+
+    @cached_property
+    def _in_onnxruntime(self) -> RunPerturbed:
+        reference = self.reference
+        child = self._stack.enter_context(Child())
+        runner = child.open(PerturbedRunner, onnx_original(reference.graph.model), limits=reference.limits)
+        return partial(runner.call, "run_perturbed")
 
 
 def _spreads_in(neighbourhood: _Neighbourhood) -> Spreads:
@@ -136,51 +173,27 @@ def _moved_by_steps(array: Array, steps: Array, scale: float) -> Array:
     return np.asarray(np.clip(array + steps, info.min, info.max), array.dtype)
 
 
-def _with_perturbed_weights(reference: Reference, sample: Sample) -> Iterator[_Neighbourhood]:
-    """Yield the outputs for weights that differ by a rounding error, with one more pair each time.
-
-    This is for a model whose inputs cannot be changed that little, such as tokens or bytes, or whose first
-    layers saturate. It needs a second copy of the source, in a child of its own.
-    """
-    source = reference.graph.model
-    onnx_model = onnx_original(source)
-    if onnx_model is None and not any(_is_weight(node.attrs.get("value")) for node in source.nodes.values()):
-        return
-    size = _rounding_error(reference, sample.feed)
-    neighbours: list[Arrays] = []
-    with suppress(RunError, Flow2OnnxError), Child(environment=reference.environment()) as child:
-        reference.progress("verifying: measuring how far rounding moves the source")
-        if onnx_model is None:
-            perturb = _load_in_tensorflow(reference, child)
-        else:
-            perturb = partial(child.open, PerturbedRunner, onnx_model, limits=reference.limits)
-        # The copy may round otherwise than the source's own runtime, so it is compared with itself.
-        base = perturb(0, 0).run(sample.feed)
-        for seed in range(_PAIRS):
-            neighbours += [perturb(sign * size, seed).run(sample.feed) for sign in (1, -1)]
-            yield _Neighbourhood(base, neighbours)
-
-
-def _load_in_tensorflow(reference: Reference, child: Child) -> Perturb:
-    """Load the graph, as flow2onnx read it, in the child. Return the function that perturbs its weights.
+def _load_in_tensorflow(reference: Reference, stack: ExitStack) -> RunPerturbed:
+    """Load the graph, as flow2onnx read it, in a child that lasts until `stack` closes.
 
     The new values are made and sent a batch at a time, so this process never holds a copy of them all.
     """
+    child = stack.enter_context(Child(environment=reference.environment()))
     program = exported_program(reference.graph.model, lambda x: is_large_weight(x) or _is_weight(x))
     runner = child.open(TensorFlowRunner, program, reference.op_libraries, limits=reference.limits)
     weights = [weight for weight in program.weights if _is_weight(weight.value)]
     release_pages()
 
-    def perturb(size: float, seed: int) -> Runner:
+    def run(feed: Arrays, size: float, seed: int) -> Arrays:
         if size:
             rng = np.random.default_rng(seed)
             changed = (weight._replace(value=perturbed(weight.value, size, rng)) for weight in weights)
             for batch in in_batches(changed):
                 runner.call("assign", batch, limits=Limits())
                 release_pages()
-        return runner
+        return runner.run(feed)
 
-    return perturb
+    return run
 
 
 def _is_weight(value: object) -> bool:

@@ -4,6 +4,8 @@
 imports this module too, so `onnx` is imported only where it is used.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from flow2onnx.ir.dtypes import is_float
@@ -28,24 +30,36 @@ def perturbed(array: Array, size: float, rng: np.random.Generator) -> Array:
 
 
 class PerturbedRunner(Runner):
-    """Runs a model with each float weight `perturbed` by `size`, and without onnxruntime's optimizer."""
+    """Runs a model with each float weight `perturbed`, and without onnxruntime's optimizer.
 
-    def __init__(self, model: SerializedModel, size: float, seed: int) -> None:
-        super().__init__(model, optimized=False, initializers=_perturbed_weights(model, size, seed))
+    Loading a model takes longer than running it. So it is loaded once, and the arrays that the session reads
+    its weights from are changed in place.
+    """
+
+    def __init__(self, model: SerializedModel) -> None:
+        self._model = model
+        self._weights = {name: array.copy() for name, array in _float_weights(model)}
+        self._change = 0.0, 0  # the size and the seed with which they were last perturbed
+        super().__init__(model, optimized=False, initializers=self._weights)
+
+    def run_perturbed(self, feed: Arrays, size: float, seed: int) -> Arrays:
+        """Return the outputs for weights that are changed by `size`, in the way that `seed` draws."""
+        if (size, seed) != self._change:
+            self._change, rng = (size, seed), np.random.default_rng(seed)
+            for name, array in _float_weights(self._model):
+                self._weights[name][...] = perturbed(array, size, rng) if size else array
+        return self.run(feed)
 
 
-def _perturbed_weights(model: SerializedModel, size: float, seed: int) -> Arrays:
-    """Return perturbed values for the float initializers, by name.
+def _float_weights(model: SerializedModel) -> Iterator[tuple[str, Array]]:
+    """Yield the float initializers with their names.
 
     Vectors are included, because they are the only floats that a quantized model has.
     """
     import onnx
 
     proto = onnx.load_from_string(model) if isinstance(model, bytes) else onnx.load(model)
-    rng = np.random.default_rng(seed)
-    weights = {}
     for tensor in proto.graph.initializer:
         array = onnx.numpy_helper.to_array(tensor)
         if array.size > _LARGEST_SETTING and has_fractions(array):
-            weights[tensor.name] = perturbed(array, size, rng)
-    return weights
+            yield tensor.name, array
