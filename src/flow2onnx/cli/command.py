@@ -17,6 +17,7 @@ from flow2onnx.cli.summary import note_lines, summary_lines, verdict_lines
 from flow2onnx.pipeline import outcome
 from flow2onnx.pipeline.outcome import Exit
 from flow2onnx.pipeline.report_data import report_as_data
+from flow2onnx.readers.frameworks import skip_optional_packages
 
 if TYPE_CHECKING:
     from flow2onnx.options import Progress
@@ -38,6 +39,7 @@ class Command(NamedTuple):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # starting its threads slows NumPy's import
         terminal.prepare_streams()
         _unwind_on_signals()
+        skip_optional_packages()
         gc.set_threshold(200_000, 20, 20)  # nearly all that a run makes lives to its end, so seldom collect
         code = self.run(sys.argv[1:] if words is None else words)
         gc.freeze()  # so that the interpreter does not search the graphs for garbage as it exits

@@ -10,7 +10,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
@@ -18,6 +18,8 @@ from flow2onnx.errors import UsageError
 
 # Silencing changes state of the whole process, and Keras keeps global state of its own as it loads.
 _LOCK = threading.RLock()
+_OPTIONAL_PACKAGES = ("cv2", "IPython", "jax", "matplotlib", "pandas", "scipy.signal", "sklearn")
+_skipped: set[str] = set()  # those of them that the frameworks are not to find
 # What TensorFlow and Keras put around the message of an error.
 _WRAPPING = re.compile(
     r"""^[ ]*(in[ ]user[ ]code|Traceback[ ]\(most[ ]recent[ ]call[ ]last\)):
@@ -59,6 +61,27 @@ def _muted_stderr() -> Iterator[None]:
         os.close(original)
 
 
+def skip_optional_packages() -> None:
+    """From now on, import TensorFlow and Keras as if the packages that they only try were not installed.
+
+    Those serve for plots, data sets and training, and can take half the time of the import. They can still be
+    imported afterwards, but the frameworks stay without them. So this is only for a process of our own.
+    """
+    _skipped.update(_OPTIONAL_PACKAGES)
+
+
+@contextmanager
+def _hidden(packages: Iterable[str]) -> Iterator[None]:
+    """Make the import of these packages fail inside the block, unless they are imported already."""
+    hidden = [name for name in packages if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            sys.modules.pop(name, None)
+
+
 def import_framework(name: str) -> ModuleType:
     """Import a package such as `tensorflow`, `keras` or `keras_hub` quietly, or say what to install.
 
@@ -70,8 +93,9 @@ def import_framework(name: str) -> ModuleType:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
+    skipped = _skipped if name in ("tensorflow", "keras") else ()
     try:
-        with _LOCK, _muted_stderr(), warnings.catch_warnings(action="ignore"):
+        with _LOCK, _muted_stderr(), _hidden(skipped), warnings.catch_warnings(action="ignore"):
             return importlib.import_module(name)
     except ImportError as error:
         raise UsageError(f"this model needs {name} ({error}): pip install {_package_of(name)}") from error

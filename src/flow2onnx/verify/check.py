@@ -94,7 +94,9 @@ class Check:
             self._budget.preferred = self._source_process
             self._preparation = thread.submit(self._prepare)
             self._stack = stack.pop_all()
-        self._noise = RoundingNoise(reference, self._stack, partial(start_unrounded, reference, self._source, self._stack))
+        self._noise = RoundingNoise(
+            reference, self._stack, partial(start_unrounded, reference, self._source, self._stack)
+        )
         return self
 
     def __exit__(self, *_: object) -> None:
