@@ -80,6 +80,7 @@ class Trials:
         the result may miss the budget, which the caller sees from its `outputs`.
         """
         scheme = self.scheme
+        scheme.round_weights(partial(self.progress, "rounding the weights"))
         outputs = self._measure(scheme.layers, "measuring the error")
         with_all_lowered = _least_score(outputs)
         if with_all_lowered >= self.min_snr:

@@ -8,6 +8,7 @@ import numpy as np
 
 from flow2onnx.builder import Builder
 from flow2onnx.builder.constants import element_count
+from flow2onnx.files import release_pages
 from flow2onnx.formulas.blocks import BlockForms, Blocks, DequantizedBlocks
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import FLOAT32, Array
@@ -86,6 +87,13 @@ class Int4Weights(SchemeByWeight):
         }
         seen = watch_inputs(b, list(sole_reader.values()), feeds, for_rounding=fits_rounding)
         self._seen = {weight: seen.get(node[0]) for weight, node in sole_reader.items()}
+
+    def round_weights(self, on_layer: Callable[[float], object]) -> None:
+        weights = [weight for node in self.nodes_of(self.layers) for weight in self.weights[node].values()]
+        for index, weight in enumerate(weights):
+            on_layer(index / len(weights))
+            self._in_blocks(weight, 4)
+            release_pages()
 
     def remedies(self, ranking: Sequence[Ranked[Node]]) -> list[Remedy]:
         """Give each layer 8 bits and then float32, in the order of the error that each added byte removes."""

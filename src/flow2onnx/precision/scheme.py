@@ -49,6 +49,9 @@ class Scheme(ABC):
         """Return the nodes that `rewrite` is called for, to lower these layers."""
         return layers
 
+    def round_weights(self, on_layer: Callable[[float], object]) -> None:  # noqa: B027
+        """Round the weights ahead of the variants, if that is slow. `on_layer` is told the share done."""
+
     def kinds(self) -> list[list[Node]]:
         """Sort the layers into kinds whose errors are likely to be alike, each in running order."""
         return [self.layers]
