@@ -93,6 +93,17 @@ def test_samples_make_the_errors_cancel():
     assert decibels(alike(2)) > without_samples + 5
 
 
+def test_a_tied_embedding_is_rounded_to_suit_the_logits():
+    def with_an_outlier_channel(b, ids):
+        table = b.const(weights(64, 32))
+        hidden = b.op("Tanh", b.gather(table, ids) / 50 + 1) * np.array([30] + [1] * 31, np.float32)
+        return hidden @ b.transpose(table, [1, 0])
+
+    save(with_an_outlier_channel, ["n", "t"], opset=21, dtype=np.int64)
+    assert lower("int4-weights", "--min-snr", "0").code == 0
+    assert ratio(*results(IDS)) > 25  # rounded from its own values alone, it reaches 22 dB
+
+
 @pytest.mark.parametrize("target", ["openvino", "tract"])
 @pytest.mark.parametrize(("model", "size", "dtype"), [(mlp, 32, np.float32), (tied_embedding, "t", np.int64)])
 def test_another_runtime_is_right_or_refused(target, model, size, dtype):

@@ -78,8 +78,9 @@ class Int4Weights(SchemeByWeight):
             (node, weight) for node in self.nodes_of(self.layers) for weight in self.weights[node].values()
         ]
         self._tied = {weight for node, weight in uses if node not in self.products}
-        readers = Counter(weight for _, weight in uses)
-        # Only a weight that one product alone reads is rounded to suit that product's input.
+        readers = Counter(weight for node, weight in uses if not picks_rows(node))
+        # Only a weight that one product alone reads is rounded to suit that product's input. The lookup of a
+        # tied embedding does not count, as nearly all of that weight's error comes from the logits.
         sole_reader = {
             w: node
             for node, w in uses
