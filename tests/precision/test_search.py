@@ -53,4 +53,15 @@ def test_the_count_is_the_least_even_where_errors_do_not_add_up(seed):
 
     least = next((count for count in range(55) if true[count] <= allowed), 55)
     assert fewest_to_keep(list(predicted), error_keeping, allowed, most=55) == least
-    assert len(asked) <= 9
+    assert len(asked) <= 11
+
+
+def test_a_near_miss_is_not_followed_by_a_far_count():
+    asked = set()
+
+    def error_keeping(count):
+        asked.add(count)
+        return 379.9 if count >= 24 else 380.1
+
+    assert fewest_to_keep([1] * 400, error_keeping, allowed=380, most=399) == 24
+    assert max(asked) < 30

@@ -251,17 +251,23 @@ class Samples:
         A judged batch expects the source's outputs, if the source was verified and has no state. The float32
         file gives all other expected values, among them the inner tensors, which the source does not return.
         """
-        for number, step in zip(cycle(self.judged), self._steps(self.judged)):
-            yield self._call(self._with_outputs_of_the_source(step, number), masks)
+        steps = self._steps_of_the_source(self._run_source) if self._run_source else self._steps(self.judged)
+        for step in steps:
+            yield self._call(step, masks)
         for feed in self._generated.extreme:
             yield self._call(self._step(feed, {}, None), masks)
 
-    def _with_outputs_of_the_source(self, step: _Step, number: int) -> _Step:
-        if not self._run_source:
-            return step
-        outputs = self._of_the_source.get(number) or self._run_source(step.feed)
-        theirs = outputs_for_the_file(outputs, self._boundary)
-        return step._replace(outputs={name: theirs.get(name, ours) for name, ours in step.outputs.items()})
+    def _steps_of_the_source(self, run_source: Run) -> Iterator[_Step]:
+        """Yield the judged batches with the source's outputs.
+
+        The float32 file runs on the first, and on the others only if it gives more tensors than the source.
+        """
+        ours: Arrays = {}
+        for number, feed, group in zip(self.judged, self._batches(self.judged), self.groups(self.judged)):
+            theirs = outputs_for_the_file(self._of_the_source.get(number) or run_source(feed), self._boundary)
+            if not ours or ours.keys() - theirs.keys():
+                ours = next(self._steps([number])).outputs
+            yield _Step(feed, {}, {name: theirs.get(name, array) for name, array in ours.items()}, group)
 
     def _call(self, step: _Step, masks: Masks) -> Call:
         feed = self._for_the_file(step.feed)

@@ -14,6 +14,7 @@ Layer = TypeVar("Layer")
 Error = Callable[[Collection[Layer]], float]
 
 _GUESSES = 3  # after these the search bisects, so that its length is logarithmic whatever the errors do
+_FIRST_STRIDE = 3
 _MOST_DECIBELS = 300  # keeps a power finite and above 0
 _PARTS = 3  # into which a run is cut. With this many, the fewest trials single out one layer
 
@@ -94,7 +95,7 @@ def fewest_to_keep(
     """
     predicted = [*accumulate(reversed(errors), initial=0.0)][::-1]  # the error left with 0, 1, 2... kept
     too_few, enough = 0, most + 1
-    last, guesses = 0, 0
+    last, guesses, stride = 0, 0, _FIRST_STRIDE
     while enough - too_few > 1:
         if guesses < _GUESSES:
             # The last measurement tells how far the sum of the layers' errors is from the truth.
@@ -103,7 +104,10 @@ def fewest_to_keep(
             last = min(max(guess, too_few + 1), enough - 1)
             guesses += 1
         else:
-            last = (too_few + enough) // 2
+            # The answer is mostly near the last guess, so the middle is approached in growing strides.
+            middle = (too_few + enough) // 2
+            last = min(max(middle, last - stride), last + stride)
+            stride *= _FIRST_STRIDE
         if error_keeping(last) <= allowed:
             enough = last
         else:
