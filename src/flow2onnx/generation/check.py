@@ -197,7 +197,7 @@ class StepCheck:
         if reference.tolerance == BFLOAT16 and (twin := start_unrounded(reference, self._source, stack)):
             reference, expected = twin, case.texts.compared(twin.run(feed)[LOGITS])
             yield self._compared(actual, expected, reference)
-        for spreads in RoundingNoise(reference).spreads(Sample(feed, {})):
+        for spreads in RoundingNoise(reference, stack).spreads(Sample(feed, {})):
             if (spread := spreads[LOGITS]) is not None:
                 yield self._compared(actual, expected, reference, case.texts.compared(spread))
 
