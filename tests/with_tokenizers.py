@@ -176,7 +176,8 @@ def test_a_model_with_such_a_tokenizer_is_verified_without_it():
     backbone = models.GPT2Backbone(20, num_layers=1, num_heads=2, hidden_dim=16, intermediate_dim=16)
     model = models.GPT2CausalLM(backbone, models.GPT2CausalLMPreprocessor(words))
     report = flow2onnx.export(model, "out/", task="text-generation")
-    assert report.verdict.status == "verified" and any("has no tokenizer" in note for note in report.notes)
+    assert report["verification"]["status"] == "verified"
+    assert any("has no tokenizer" in note for note in report["notes"])
     assert json.loads(Path("out/genai_config.json").read_text())["model"]["eos_token_id"] == [3]
     assert not Path("out/tokenizer.json").exists()
 

@@ -79,15 +79,28 @@ def _with_assets(tokenizer: Any, assets: Path) -> tuple[Any, list[str]]:
 def load_foreign(original: SourceFolder) -> Tokenizer:
     """Return the tokenizer of a Hugging Face folder that has no tokenizer.json, as KerasHub reads it."""
     tokenizers_library()
-    tokenizer_class = import_framework("keras_hub").tokenizers.Tokenizer
+    location = os.path.abspath(original.folder)
     safe_mode = import_framework("keras.src.saving.serialization_lib").SafeModeScope
     try:
         with quiet(), safe_mode(False):  # the names of the files are KerasHub's, and not the folder's
-            tokenizer = tokenizer_class.from_preset(os.path.abspath(original.folder))
+            tokenizer = _class_for(location).from_preset(location)
     except Exception as error:  # as above
         raise _unloadable(original.folder, error) from error
     adds_start = original.settings().get("add_bos_token", True)
     return original.completing(from_hub_tokenizer(tokenizer, adds_start=adds_start))
+
+
+def _class_for(location: str) -> Any:
+    """Return the tokenizer's class for a Hugging Face folder.
+
+    If a family has two, as Mistral has, KerasHub would take either at random. Its converter expects the plain
+    one, whose name is the shorter.
+    """
+    loader = import_framework("keras_hub.src.utils.preset_utils").get_preset_loader(location)
+    backbone_class = loader.check_backbone_class()
+    classes = vars(import_framework("keras_hub").tokenizers).values()
+    fitting = [each for each in classes if getattr(each, "backbone_cls", None) is backbone_class]
+    return min(fitting, key=lambda each: len(each.__name__))
 
 
 def _unloadable(folder: Path, error: Exception) -> ModelError:
