@@ -1,12 +1,14 @@
 """The order in which int8's layers go back to float32. The errors are made up here."""
 
+import numpy as np
 import pytest
 
 from flow2onnx.precision.int8 import Int8
+from flow2onnx.precision.scheme import rewritten
 from flow2onnx.precision.search import Ranked
 from flow2onnx.targets import ONNXRUNTIME
 from graphs import built, weights
-from lowered_models import noise
+from lowered_models import dense, lower, noise, save
 
 
 def order_of(errors, kernels=(1,) * 7):
@@ -42,3 +44,21 @@ def test_the_error_of_a_tensor_goes_away_only_with_all_its_layers():
 def test_each_layer_comes_once_and_the_least_harmful_last():
     order, _ = order_of([3, 1, 4, 0.5, 5, 9, 2])
     assert sorted(order) == list(range(7)) and order[-1] == 3
+
+
+def test_a_layer_whose_only_fault_is_clipping_is_found(monkeypatch):
+    """Its rounding is the least harmful, so a ranking by that alone would keep all the others first."""
+
+    def build(b, x):
+        for seed, name in enumerate(["clips", "bb", "ccc", "dddd"]):
+            x = dense(b, x, 32, name, np.eye(32, dtype=np.float32) + weights(32, 32, seed=seed) * seed / 20)
+        return x
+
+    def clipping(scheme, layers, watched):
+        halved = lambda b, node, _: [b.op(node.op, node[0] * 0.5, *node.inputs[1:], **node.attrs)]
+        return rewritten(scheme.original, set(layers) & {scheme.layers[0]}, halved, watched)
+
+    monkeypatch.setattr(Int8, "clipping", clipping)
+    save(build, ["n", 32])
+    run = lower("int8", "--no-verify", x0=np.sign(noise(32, 32)).clip(0))
+    assert (run.code, run.kept) == (0, ["clips"])

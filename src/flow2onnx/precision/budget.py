@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
 
+from flow2onnx.builder import Builder
 from flow2onnx.builder.constants import element_count
 from flow2onnx.ir import Node, Value
 from flow2onnx.options import Progress
@@ -48,6 +49,7 @@ _CLIPPING_SAFETY = 4
 _ENOUGH_CALIBRATING = 24
 # With more calibration batches than this, so little is clipped that its error is not estimated.
 _AMPLE_CALIBRATION = 256
+_TRIALS_OF_CLIPPING = 18  # to find the layers that clip
 
 
 class Choice(NamedTuple):
@@ -87,6 +89,25 @@ class Trials:
             return Choice(scheme.layers, {}, outputs, with_all_lowered)
 
         ranking = self._rank()
+        choice, missed = self._fewest_kept(ranking, outputs)
+        if clipping := self._rank_by_clipping(missed):
+            with_clipping = (search.Ranked(layer, error + clipping[layer]) for layer, error in ranking)
+            other, _ = self._fewest_kept(sorted(with_clipping, key=lambda entry: -entry.error), outputs)
+            return max(choice, other, key=self._merit)
+        return choice
+
+    def _merit(self, choice: Choice) -> tuple[bool, int]:
+        """Order variants by whether they meet the budget, and then by their number of lowered layers."""
+        return _least_score(choice.outputs) >= self.min_snr, len(choice.lowered)
+
+    def _fewest_kept(
+        self, ranking: Sequence[search.Ranked[Node]], outputs: Sequence[Measurement]
+    ) -> tuple[Choice, Choice]:
+        """Return the first variant along the ranking that meets the budget, and the one before it.
+
+        `outputs` were measured with all layers lowered.
+        """
+        scheme, with_all_lowered = self.scheme, _least_score(outputs)
         remedies = scheme.remedies(ranking)
         alone = {layer: search.decibels(error) for layer, error in ranking}
         heavy = [index for index, each in enumerate(remedies) if is_heavy(scheme.main_node(each.layer))]
@@ -110,7 +131,7 @@ class Trials:
             search.power(self.min_snr),
             most=most,
         )
-        return keeping(count)
+        return keeping(count), keeping(max(count - 1, 0))
 
     def _measure(
         self,
@@ -149,15 +170,39 @@ class Trials:
             return outputs
         if samples.count(samples.calibration) < FEWEST_CALIBRATING:
             return [each if each.flaw else replace(each, lack=TOO_LITTLE_CALIBRATION) for each in outputs]
+        errors = self._errors_of_clipping(clipping)
+        return [each.with_possible_error(errors.get(each.name, 0.0)) for each in outputs]
+
+    def _errors_of_clipping(self, clipping: Builder) -> dict[str, float]:
+        """Run a model of `Scheme.clipping`, and return the error that each output is taken to have."""
+        samples = self.samples
         self.progress("estimating the error of clipping")
         try:
             clipped = self.meter.interface.measure(Probe(clipping).run, samples.calibration_calls(self.masks))
         except RunError:  # such as an index that the clipping took out of range
-            return outputs
-        errors = {each.name: search.power(each.measured) for each in clipped if not each.flaw}
+            return {}
         scarcity = max(_ENOUGH_CALIBRATING / samples.count(samples.calibration), 1)
         safety = _CLIPPING_SAFETY * scarcity**3
-        return [each.with_possible_error(errors.get(each.name, 0.0) * safety) for each in outputs]
+        return {each.name: search.power(each.measured) * safety for each in clipped if not each.flaw}
+
+    def _rank_by_clipping(self, missed: Choice) -> dict[Node, float]:
+        """Return each layer's error from clipping, if that has made this variant miss the budget.
+
+        The usual ranking cannot see this error, as its samples lie within the calibrated ranges. Each trial
+        here runs all the calibration samples, so they are made only where they are likely to pay.
+        """
+
+        def error_of(layers: Collection[Node]) -> float:
+            clipping = self.scheme.clipping(layers, self.watched)
+            return max(self._errors_of_clipping(clipping).values(), default=0.0) if clipping else 0.0
+
+        allowed = search.power(self.min_snr)
+        is_in_doubt = all(each.measured >= self.min_snr for each in missed.outputs) and any(
+            each.is_uncertain for each in missed.outputs
+        )
+        if not is_in_doubt or error_of(missed.lowered) < allowed:
+            return {}
+        return dict(search.rank([self.scheme.layers], error_of, allowed, _TRIALS_OF_CLIPPING))
 
     def _rank(self) -> list[search.Ranked[Node]]:
         """Sort the layers by the error that lowering each alone causes, the largest first.
