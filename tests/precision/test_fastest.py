@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from flow2onnx.precision.meter import Meter
-from lowered_models import lower, mlp, noise, save
+from lowered_models import convolution, lower, mlp, noise, save
 
 
 @pytest.fixture
@@ -38,6 +38,14 @@ def test_a_file_that_misses_the_budget_cannot_win(milliseconds):
     assert "opset 21" in why_not["int4-weights"]
     assert "to write this very file again, pass --precision float16 --min-snr 58" in run.text
     assert "float16 is the fastest within 58 dB" in Path("tried.svg").read_text()
+
+
+def test_a_precision_that_would_change_no_arithmetic_cannot_win(milliseconds):
+    save(lambda b, x: convolution(b, x, 8, "only"), ["n", 3, 8, 8], opset=21)
+    milliseconds.update({"int8-dynamic": 1, "int4-weights": 1})
+    run = lower("auto", "--no-verify")
+    assert run.report["precision_survey"]["chosen"] == "float32"
+    assert run.text.count("no matrix product") == 2
 
 
 def test_the_files_are_timed_in_the_targets_runtime():

@@ -11,10 +11,12 @@ from flow2onnx.precision.one_scheme import Found, Lowered, search_layers, timed_
 from flow2onnx.precision.schemes import refuse_what_cannot_be_lowered
 from flow2onnx.precision.shared_weights import SharedWeights
 from flow2onnx.precision.verdict import is_shown_to_meet
+from flow2onnx.precision.weight_uses import matrix_behind
 from flow2onnx.runtimes.file_runtime import ONNXRUNTIME
 
 # int8-weights is not among them, since it computes just as float32 does.
 _TRIED = ("float16", "int8", "int8-dynamic", "int4-weights")
+_FOR_MATRICES = ("int8-dynamic", "int4-weights")  # these only store the weights of any other layer
 _LEAST_GAIN = 1.05  # a file has to be this much faster than float32, or the gain may be the timing's noise
 
 
@@ -46,6 +48,8 @@ def _search(judge: Judge, prepared: Prepared, watched: Sequence[Value], shared: 
         refuse_what_cannot_be_lowered(judge.b, judge.target, judge.precision.name)
         if judge.precision.name == "int8" and not prepared.samples.holds_out:
             return "it needs --sample-inputs, with at least 16 samples"
+        if judge.precision.name in _FOR_MATRICES and not any(map(matrix_behind, judge.b.model.graph.walk())):
+            return "the model has no matrix product, so it would compute just as float32 does"
         return search_layers(judge, prepared, watched, shared)
     except UnsupportedError as error:
         return str(error).partition("\n")[0]

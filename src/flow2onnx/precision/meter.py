@@ -176,14 +176,14 @@ class Meter:
                 return f"{runtime.name} does not build the file: {error}"
         return None
 
-    def latencies(self, paths: Sequence[Path], feed: Arrays) -> list[float]:
+    def latencies(self, paths: Sequence[Path], feed: Arrays, *, to_choose: bool = False) -> list[float]:
         """Return the milliseconds that each file takes for this feed, on one thread of onnxruntime."""
         # Files that take turns are in memory together, so large ones are timed one after the other.
         are_large = any(_size_with_data(path) >= _MOST_IDLE_BYTES for path in paths)
         found = []
         with withholding_values(feed):
             for together in [[path] for path in paths] if are_large else [paths]:
-                found += latencies(self._child, together, feed)
+                found += latencies(self._child, together, feed, to_choose=to_choose)
                 self._free_the_child()
         return found
 
@@ -197,7 +197,7 @@ class Meter:
     def final_latencies(self, paths: Sequence[Path], feed: Arrays) -> list[float]:
         """Return the milliseconds that each file takes for this feed in `final_runtime`."""
         if self.final_runtime is ONNXRUNTIME:
-            return self.latencies(paths, feed)
+            return self.latencies(paths, feed, to_choose=True)
         with withholding_values(feed):
             return latencies_in(self.final_runtime, paths, feed)
 

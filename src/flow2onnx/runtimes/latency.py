@@ -16,17 +16,20 @@ from flow2onnx.runtimes.onnxruntime import open_session
 
 _TIMED_RUNS = 7
 _LEAST_SECONDS = 0.02
+_SECONDS_TO_CHOOSE = 0.5  # for times that decide which file is written; a busy machine is slow for a while
 # A thread's CPU time leaves out other load on the machine. On Windows it ticks only every 16 ms.
 _CLOCK_OF_ONE_THREAD = time.perf_counter if sys.platform == "win32" else time.thread_time
 
 
-def latencies(child: Child, files: Sequence[Path], feed: Arrays) -> list[float]:
+def latencies(child: Child, files: Sequence[Path], feed: Arrays, *, to_choose: bool = False) -> list[float]:
     """Return the milliseconds that each file takes for `feed` on one thread, as the best of several runs.
 
-    The files take turns, so that other load on the machine slows them all alike.
+    The files take turns, so that other load on the machine slows them all alike. With `to_choose`, they
+    are timed for longer.
     """
     stopwatch = child.open(_Stopwatch, files, feed)
-    return _best_in_turns([partial(stopwatch.call, "milliseconds", index) for index in range(len(files))])
+    runs = [partial(stopwatch.call, "milliseconds", index) for index in range(len(files))]
+    return _best_in_turns(runs, _SECONDS_TO_CHOOSE if to_choose else _LEAST_SECONDS)
 
 
 def latencies_in(runtime: FileRuntime, files: Sequence[Path], feed: Arrays) -> list[float]:
@@ -36,15 +39,16 @@ def latencies_in(runtime: FileRuntime, files: Sequence[Path], feed: Arrays) -> l
     """
     with ExitStack() as children:
         runners = [runtime.open(children.enter_context(runtime.child()), file) for file in files]
-        return _best_in_turns([partial(_milliseconds, partial(runner.run, feed)) for runner in runners])
+        runs = [partial(_milliseconds, partial(runner.run, feed)) for runner in runners]
+        return _best_in_turns(runs, _SECONDS_TO_CHOOSE)
 
 
-def _best_in_turns(timed_runs: Sequence[Callable[[], float]]) -> list[float]:
+def _best_in_turns(timed_runs: Sequence[Callable[[], float]], seconds: float) -> list[float]:
     """Call each function in turn, again and again, and return the least time that each has returned.
 
     A small model takes microseconds, so the turns go on until they have lasted long enough to be steady.
     """
-    best, end = [math.inf] * len(timed_runs), time.perf_counter() + _LEAST_SECONDS
+    best, end = [math.inf] * len(timed_runs), time.perf_counter() + seconds
     for turn in itertools.count():
         if turn >= _TIMED_RUNS and time.perf_counter() > end:
             break
