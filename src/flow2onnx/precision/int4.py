@@ -22,6 +22,8 @@ from flow2onnx.runtimes import Arrays
 from flow2onnx.targets import Target
 
 _ERROR_IN_8_BITS = 1 / 256  # the power of a layer's error in 8 bits, as a share of that in 4 bits
+# An embedding's mean row is stored apart if it has this share of a row's power, and there are so many rows.
+_LEAST_SHARE_OF_MEAN, _FEWEST_ROWS = 0.1, 64
 
 
 def block_forms_of(target: Target) -> BlockForms:
@@ -78,9 +80,11 @@ class Int4Weights(SchemeByWeight):
             (node, weight) for node in self.nodes_of(self.layers) for weight in self.weights[node].values()
         ]
         self._tied = {weight for node, weight in uses if node not in self.products}
+        tables = {weight for node, weight in uses if picks_rows(node)}
+        self._mean_rows = {weight: row for weight in tables if (row := _mean_row(weight.rows())) is not None}
         readers = Counter(weight for node, weight in uses if not picks_rows(node))
         # Only a weight that one product alone reads is rounded to suit that product's input. The lookup of a
-        # tied embedding does not count, as nearly all of that weight's error comes from the logits.
+        # tied embedding does not count, as most of that weight's error comes from the logits.
         sole_reader = {
             w: node
             for node, w in uses
@@ -136,25 +140,43 @@ class Int4Weights(SchemeByWeight):
         blocks = {
             index: self._in_blocks(each, 8 if layer in in_8_bits else 4) for index, each in weights.items()
         }
+        means = {index: self._mean_rows.get(weight) for index, weight in weights.items()}
         if layer in self.products:
-            return [with_bias(forms.product(b, node[0], blocks[1], is_tied=weights[1] in self._tied), node)]
+            y = forms.product(b, node[0], blocks[1], is_tied=weights[1] in self._tied)
+            return [with_bias(y if means[1] is None else y + node[0] @ means[1][:, None], node)]
         if picks_rows(layer) and node[1].known_shape is not None:
-            return [forms.rows(b, node[1], blocks[0])]
+            return [_plus(forms.rows(b, node[1], blocks[0]), means[0])]
         inputs = list(node.inputs)
         for index, weight in weights.items():
-            inputs[index] = _in_the_shape_of(b, forms.matrix(b, blocks[index]), weight)
+            inputs[index] = _in_the_shape_of(b, _plus(forms.matrix(b, blocks[index]), means[index]), weight)
         return b.ops(node.op, len(node.outputs), *inputs, **node.attrs)
 
     def _in_blocks(self, weight: Weight, bits: int) -> Blocks:
         if (weight, bits) not in self._blocks:
+            mean = self._mean_rows.get(weight)
             self._blocks[weight, bits] = in_blocks(
-                weight.rows(),
+                weight.rows() if mean is None else weight.rows() - mean,
                 bits,
                 self._seen.get(weight),
                 has_signed_scales=self._has_signed_scales,
                 name=weight.constant.name,
             )
         return self._blocks[weight, bits]
+
+
+def _mean_row(table: Array) -> Array | None:
+    """Return the mean of an embedding's rows, if it is worth storing apart from the blocks.
+
+    In a trained language model the rows have much in common, and a few columns are large in all of them.
+    Those would take up the range of each block. Without the mean, SmolLM2's embedding has 4 dB less error.
+    """
+    mean: Array = table.mean(axis=0, dtype=np.float64).astype(FLOAT32)
+    power = np.einsum("ij,ij->", table, table) / len(table)
+    return mean if len(table) >= _FEWEST_ROWS and mean @ mean > _LEAST_SHARE_OF_MEAN * power else None
+
+
+def _plus(rows: Value, mean: Array | None) -> Value:
+    return rows if mean is None else rows + mean
 
 
 def _in_the_shape_of(b: Builder, rows: Value, weight: Weight) -> Value:

@@ -24,7 +24,7 @@ from flow2onnx.files import damaged, path_inside
 from flow2onnx.readers.frameworks import import_framework, quiet, reason_of
 from flow2onnx.readers.keras.connections import unconnected_layer
 from flow2onnx.readers.keras.hub_classes import unregistered_classes, without_hub_helpers
-from flow2onnx.readers.keras.tied_embeddings import tying_if_needed
+from flow2onnx.readers.keras.tied_embeddings import tying_as_saved
 from flow2onnx.readers.keras.user_code import UserCode
 from flow2onnx.source.interface import listing
 
@@ -67,9 +67,9 @@ def build_model(
     """Check `config`, and return the model that `load` builds when it is given the custom objects by name."""
     objects = list(objects_in(config))
     from_hub = unregistered_classes(objects)
-    with without_hub_helpers(keras):
+    with without_hub_helpers(keras), tying_as_saved(keras, objects):
         custom = _checked_custom_objects(objects, from_hub | code.objects(keras), path, code)
-        return _load(keras, objects, custom, path, tying_if_needed(keras, objects, load))
+        return _load(keras, objects, custom, path, load)
 
 
 def _checked_custom_objects(
