@@ -6,7 +6,7 @@ from flow2onnx.generation.decoding import Decoder
 from flow2onnx.generation.figures import Quality
 from flow2onnx.generation.interface import Inputs
 from flow2onnx.options import Progress
-from flow2onnx.precision.calls import centred
+from flow2onnx.precision.measurement import centred
 from flow2onnx.runtimes import Array, Run
 from flow2onnx.source.language_model import LanguageModel
 from flow2onnx.verify.compare.agreement import Agreement

@@ -4,9 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from flow2onnx.precision.measurement import AmountErrors, LabelErrors, Measurement
+from flow2onnx.precision.measurement import AmountErrors, LabelErrors, LogitErrors, Measurement
 from flow2onnx.runtimes import Array, Arrays, Run
 
 
@@ -29,7 +27,7 @@ class Interface:
     states: Mapping[str, str]  # each state's input, with the output that holds its next value
     # The integer outputs that are quantities, such as pixels, and not labels. They are measured like floats.
     integer_amounts: Collection[str]
-    logits: str | None = None  # the output of a language model that alone is measured, as `centred` gives it
+    logits: str | None = None  # of a language model, the output that alone is measured
 
     def next_state(self, outputs: Arrays) -> Arrays:
         """Return the state that the next call is fed, by the names of its inputs."""
@@ -45,17 +43,14 @@ class Interface:
         for call in calls:
             actual = run(call.feed | state if call.continues else call.feed)
             state = self.next_state(actual)
-            wanted = call.expected
-            if self.logits:
-                actual, wanted = ({self.logits: centred(each[self.logits])} for each in (actual, wanted))
-            for name, expected in wanted.items():
+            for name in [self.logits] if self.logits else call.expected:
+                expected = call.expected[name]
                 if name not in errors:
-                    is_amount = expected.dtype.kind == "f" or name in self.integer_amounts
-                    errors[name] = AmountErrors() if is_amount else LabelErrors()
+                    errors[name] = self._errors_for(name, expected)
                 errors[name].add(call.group, actual.get(name), expected, call.masked.get(name))
         return [found.result(name) for name, found in errors.items()]
 
-
-def centred(logits: Array) -> Array:
-    """Return logits less the mean of each token's. No softmax sees that, so it is no signal and no error."""
-    return np.asarray(logits - logits.mean(axis=-1, keepdims=True))
+    def _errors_for(self, name: str, expected: Array) -> AmountErrors | LabelErrors:
+        if name == self.logits:
+            return LogitErrors()
+        return AmountErrors() if expected.dtype.kind == "f" or name in self.integer_amounts else LabelErrors()

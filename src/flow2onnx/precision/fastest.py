@@ -29,7 +29,7 @@ def fastest(judge: Judge, prepared: Prepared, watched: Sequence[Value], shared: 
     # The files are timed together and in turns, so that other load on the machine slows them all alike.
     judge.progress("timing")
     paths = {FLOAT32: prepared.plain.path} | {name: each.draft.path for name, each in fit.items()}
-    latencies = dict(zip(paths, meter.final_latencies(list(paths.values()), timed_feed(prepared))))
+    latencies = dict(zip(paths, meter.final_latencies(list(paths.values()), timed_feed(judge, prepared))))
     chosen = min(paths, key=lambda name: latencies[name] * (1 if name == FLOAT32 else _LEAST_GAIN))
 
     candidates = [Candidate(FLOAT32, prepared.plain.size, latencies[FLOAT32])]

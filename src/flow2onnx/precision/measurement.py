@@ -181,6 +181,29 @@ class AmountErrors:
         return Measurement(name, measured, measured - margin, top1, lack=lack)
 
 
+class LogitErrors(AmountErrors):
+    """Measures the logits of a language model, with each text as a group. The figure is the worst text's.
+
+    Texts differ by a few dB, and a user feels the error in each answer, not in the mean of many.
+    """
+
+    def add(self, group: int | None, actual: Array | None, expected: Array, masked: Array | None) -> None:
+        super().add(group, None if actual is None else centred(actual), centred(expected), masked)
+
+    def result(self, name: str) -> Measurement:
+        whole = super().result(name)
+        if whole.flaw or whole.lack:
+            return whole
+        _, signals, errors = self._unmasked.columns()
+        worst = _limited_decibels(max(map(_ratio, errors.tolist(), signals.tolist())))
+        return replace(whole, measured=worst, least=min(whole.least, worst))
+
+
+def centred(logits: Array) -> Array:
+    """Return logits less the mean of each token's. No softmax sees that, so it is no signal and no error."""
+    return np.asarray(logits - logits.mean(axis=-1, keepdims=True))
+
+
 class LabelErrors:
     """Measures an output of integers, booleans or strings, each of which is either equal or wrong.
 

@@ -84,13 +84,13 @@ def search_layers(
         for each in choice.outputs
     ]
     build_only_runtimes = target_runtimes(judge.target, compares=False) if judge.baseline.settings else []
-    failure = meter.build_failure(draft.path, timed_feed(prepared), build_only_runtimes)
+    failure = meter.build_failure(draft.path, timed_feed(judge, prepared), build_only_runtimes)
     return Found(scheme, choice, draft, outputs, failure)
 
 
-def timed_feed(prepared: Prepared) -> Arrays:
+def timed_feed(judge: Judge, prepared: Prepared) -> Arrays:
     """Return the batch on which files are timed."""
-    return next(prepared.samples.feeds(prepared.samples.judged[:1]))
+    return judge.baseline.timed_feed or next(prepared.samples.feeds(prepared.samples.judged[:1]))
 
 
 def with_verdict(judge: Judge, prepared: Prepared, found: Found, latencies: Sequence[float] = ()) -> Lowered:
@@ -101,7 +101,9 @@ def with_verdict(judge: Judge, prepared: Prepared, found: Found, latencies: Sequ
     precision, meter, samples = judge.precision, judge.meter, prepared.samples
     scheme, choice, draft, outputs, build_failure = found
     judge.progress("timing")
-    before, after = latencies or meter.latencies([prepared.plain.path, draft.path], timed_feed(prepared))
+    before, after = latencies or meter.latencies(
+        [prepared.plain.path, draft.path], timed_feed(judge, prepared)
+    )
     plotted = samples.feeds(samples.judged[:_PLOTTED_BATCHES])
     labels = not_floats(judge.flow)
     evidence = Evidence(

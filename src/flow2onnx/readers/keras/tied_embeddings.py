@@ -18,7 +18,7 @@ _SETTING = "tie_word_embeddings"
 
 @contextmanager
 def tying_as_saved(keras: ModuleType, items: Iterable[Mapping[str, Any]]) -> Iterator[None]:
-    """While the block runs, tie each embedding that was saved tied, if a config may have lost that setting."""
+    """While the block runs, tie each embedding that was saved tied, if a config may have lost that."""
     if not any(_may_have_lost_setting(keras, item) for item in items if is_hub_item(item)):
         yield
         return
