@@ -17,6 +17,7 @@ _EXAMPLES = {
     "flow2onnx model.keras": "write model.onnx, and check it against Keras",
     "flow2onnx saved_model/ --target openvino --opset 17 -o out.onnx": "for OpenVINO, and checked in it",
     "flow2onnx model.tflite --precision float16": "half the size, within an error budget",
+    "flow2onnx preset/ --task text-generation -o folder/": "a language model, for onnxruntime-genai",
     "flow2onnx inspect MODEL": "show what a model holds, and all that keeps it from converting",
     "flow2onnx optimize FILE.onnx": "optimize an ONNX file from any exporter",
     "flow2onnx repository IN -o OUT": "convert all the models of TF Serving or Triton, for Triton",

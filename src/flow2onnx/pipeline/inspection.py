@@ -124,9 +124,8 @@ def _inspect_onnx(source: Source, options: Options) -> Inspection:
 
 def _needs_the_ops(source: Source, options: Options) -> bool:
     """Tell whether a flag makes it worth the seconds that Keras takes to build a model and show its ops."""
-    return bool(source.plugins or source.trust_code or source.inputs or source.outputs) or _has_target(
-        options
-    )
+    flags = source.plugins, source.trust_code, source.inputs, source.outputs, source.task
+    return any(flags) or _has_target(options)
 
 
 def _has_target(options: Options) -> bool:
@@ -184,7 +183,8 @@ def _try_conversion(found: Inspection, source: Source, model: SourceModel, optio
     """Add to `found` all that a conversion with these options would refuse, or else the file's interface."""
     translated = None
     try:
-        part = Part.of(Conversion(model, replace(options, advise=False, explain=False), None))
+        part = Part.of(job := _conversion_of(model, replace(options, advise=False, explain=False)))
+        options = job.options
         run_stages(Bundle([part]), last=stages.translate)
         translated = part.builder.model
         _finish_without_keeping(part)
@@ -204,6 +204,16 @@ def _try_conversion(found: Inspection, source: Source, model: SourceModel, optio
         found.problems.insert(0, Problem(None, None, rank_request("input", unknown_ranks)))
     found.opset = options.opset
     found.notes += translated.notes if translated else model.notes
+
+
+def _conversion_of(model: SourceModel, options: Options) -> Conversion:
+    """Return the job that would convert the model, without verification."""
+    if model.language_model is None:
+        return Conversion(model, options, None)
+    from flow2onnx.pipeline.generation_job import TextGeneration
+    from flow2onnx.pipeline.generation_runs import with_opset_of_step
+
+    return TextGeneration(model, with_opset_of_step(options), None)
 
 
 def _outlines(tensors: Sequence[ReportedTensor]) -> list[TensorOutline]:

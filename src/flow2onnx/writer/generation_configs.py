@@ -7,6 +7,9 @@ from typing import Any
 from flow2onnx.source.tokenizer import Tokenizer
 from flow2onnx.writer.model_folder import CONFIG_FILES, MODEL_FILE
 
+# A cache that is updated in place is allocated for `max_length` tokens at once. A program may ask for more.
+_USUAL_MAX_LENGTH = 4096
+
 
 @dataclass(frozen=True)
 class DecoderDescription:
@@ -63,7 +66,7 @@ def _genai_config(description: DecoderDescription, start: int | None, ends: list
         "decoder": decoder,
     }
     search = {
-        "max_length": description.context_length,
+        "max_length": min(description.context_length, _USUAL_MAX_LENGTH),
         "do_sample": False,
         "past_present_share_buffer": description.shares_cache_buffer,
     }
