@@ -46,7 +46,9 @@ def decoder(mask=causal, rotate=rotated, embed=unchanged, layers=2, shares_keys=
     random = np.random.default_rng(0)
     weight = lambda *shape: tf.constant(random.normal(0, 1.2 * WIDTH**-0.5, shape), tf.float32)
     embedding = weight(VOCABULARY, WIDTH) * 4 + 0.5
-    blocks = [[weight(WIDTH, heads * SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)] for _ in range(layers)]
+    blocks = [
+        [weight(WIDTH, heads * SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)] for _ in range(layers)
+    ]
 
     def whole_call(input_ids):
         batch, length = tf.shape(input_ids)[0], tf.shape(input_ids)[1]

@@ -1,4 +1,4 @@
-"""The check of a step sees what only padding or a long text shows, and holds a lower precision to its budget."""
+"""The check of a step sees what only padding or a long text shows, and holds a precision to its budget."""
 
 import numpy as np
 import pytest

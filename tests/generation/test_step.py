@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import tensorflow as tf
 
@@ -105,24 +104,23 @@ def test_the_interface_is_the_ecosystem_s(opset):
         "input_ids": ["batch_size", "sequence_length"],
         "attention_mask": ["batch_size", "total_sequence_length"],
         "position_ids": ["batch_size", "sequence_length"],
-        **{"past_key_values.0.key": past, "past_key_values.0.value": past},
+        "past_key_values.0.key": past,
+        "past_key_values.0.value": past,
         "logits": ["batch_size", "sequence_length", VOCABULARY],
-        **{"present.0.key": present, "present.0.value": present},
+        "present.0.key": present,
+        "present.0.value": present,
     }
     assert {value.type.tensor_type.elem_type for value in graph.input[:3]} == {onnx.TensorProto.INT64}
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_no_node_that_runs_copies_the_cache_and_the_embedding_is_stored_once(form):
+def test_the_cache_is_neither_transposed_nor_repeated_and_the_embedding_is_stored_once(form):
     generate_folder(decoder(), **FORMS[form])
-    assert sum(VOCABULARY in each.dims for each in graph_of_folder().initializer) == 1
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath = "as_it_runs.onnx"
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    onnxruntime.InferenceSession("out/model.onnx", options)
-    nodes = onnx.load("as_it_runs.onnx", load_external_data=False).graph.node
-    readers = {node.op_type for node in nodes if any(x.startswith(("past_key", "present")) for x in node.input)}
-    assert readers - {"Shape"} == ({"Concat", "FusedMatMul", "MatMul"} if form == "plain" else {form})
+    graph = graph_of_folder()
+    assert sum(VOCABULARY in each.dims for each in graph.initializer) == 1
+    is_cache = lambda name: name.startswith(("past_key_values.", "present."))
+    readers = {node.op_type for node in graph.node if any(map(is_cache, node.input))}
+    assert readers - {"Shape"} == ({"Concat", "MatMul"} if form == "plain" else {form})
 
 
 def test_for_onnxruntime_only_the_last_token_goes_through_the_end_of_the_model():

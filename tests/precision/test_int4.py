@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from commands import ops
 from flow2onnx.precision.block_rounding import in_blocks
 from graphs import weights
 from lowered_models import (
@@ -91,6 +92,22 @@ def test_samples_make_the_errors_cancel():
     without_samples = decibels(alike(2))
     assert lower("int4-weights", x0=alike(1)).evidence["calibration_samples"] == 48
     assert decibels(alike(2)) > without_samples + 5
+
+
+@pytest.mark.parametrize("flags", [(), ("--target", "onnxruntime")])
+@pytest.mark.parametrize("has_common_part", [True, False])
+def test_what_the_rows_of_an_embedding_have_in_common_is_stored_apart(has_common_part, flags):
+    rows = weights(64, 32)
+    common = np.float32(has_common_part * 20 * rows.std()) * (np.arange(32) == 5)
+
+    def lookup_and_logits(b, ids):
+        table = b.const(rows + common)
+        return (b.gather(table, ids) - common) @ b.transpose(table, [1, 0])
+
+    save(lookup_and_logits, ["n", "t"], opset=21, dtype=np.int64)
+    assert lower("int4-weights", "--min-snr", "0", *flags).code == 0
+    assert ratio(*results(IDS)) > 15  # with the common part in the blocks, the rows have 4 dB
+    assert ("Add" in ops()) == has_common_part
 
 
 def test_a_tied_embedding_is_rounded_to_suit_the_logits():

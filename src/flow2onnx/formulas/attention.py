@@ -12,6 +12,8 @@ The optimizer finds such layers, and the target spells them: see `targets/attent
 Python view of such a node, and the only code that knows its inputs and attributes.
 """
 
+import operator
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -138,7 +140,9 @@ def masked(b: Builder, scores: Value, mask: Mask) -> Value:
     return scores * is_visible + (1 - is_visible) * mask.number if mask.number else scores * is_visible
 
 
-def product_by_groups(b: Builder, x: Value, shared: Value) -> Value:
+def product_by_groups(
+    b: Builder, x: Value, shared: Value, multiply: Callable[[Value, Value], Value] = operator.matmul
+) -> Value:
     """Multiply each head of `x` by the head of `shared` that serves its group, without repeating that.
 
     The heads of a group become further rows of one matrix. With 8 heads in 2 groups:
@@ -147,7 +151,7 @@ def product_by_groups(b: Builder, x: Value, shared: Value) -> Value:
     """
     heads, groups = typical(x.shape[HEADS]), typical(shared.shape[HEADS])
     if groups in (1, heads):
-        return x @ shared
+        return multiply(x, shared)
     rows = b.dim(x, LENGTH)
     stacked = b.reshape(x, [groups, rows * (heads // groups)], offset=HEADS, count=2)
-    return b.reshape(stacked @ shared, [heads, rows], offset=HEADS, count=2)
+    return b.reshape(multiply(stacked, shared), [heads, rows], offset=HEADS, count=2)

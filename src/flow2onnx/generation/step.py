@@ -4,6 +4,8 @@ It runs once the layers of attention and the rotary embeddings are single nodes.
 are, and from then on see only the new tokens.
 """
 
+from typing import TypeAlias
+
 from flow2onnx.builder import Builder
 from flow2onnx.builder.run_time_checks import check_at_run_time
 from flow2onnx.formulas.attention import FUSED_ATTENTION, HEADS, LENGTH, SIZE, Bias, FusedAttention, Mask
@@ -16,7 +18,10 @@ from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dims import typical
 from flow2onnx.ir.dtypes import INT64
 from flow2onnx.ir.edits import detach, is_check, remove_dead_nodes, replace_uses, sort_nodes
-from flow2onnx.optimizer.fusions.attention.heads import heads_of
+from flow2onnx.optimizer.fusions.attention.heads import Heads, heads_of
+
+# For each pair of new keys and values, those two joined with the past ones.
+_Caches: TypeAlias = dict[tuple[Heads, Heads], tuple[Value, Value]]
 
 
 def derive_step(b: Builder) -> Layers:
@@ -40,7 +45,7 @@ def derive_step(b: Builder) -> Layers:
         if limit := min((reach.limit for reach in reaches if reach.limit), default=None):
             check_at_run_time(b, b.dim(attention_mask, 1) <= limit, f"the text has over {limit} tokens")
             limits.append(limit)
-        caches: dict[tuple[Value, Value], tuple[Value, Value]] = {}
+        caches: _Caches = {}
         for node, reach in zip(layers, reaches):
             b.origin = node.origin
             bias = step_bias(b, reach, attention_mask, b.dim(ids, 1), node.output.dtype)
@@ -70,20 +75,16 @@ def _reaches(b: Builder, flow: TokenFlow, layers: list[Node]) -> list[Reach]:
     return reaches
 
 
-def _attend_to_cache(
-    b: Builder, layer: FusedAttention, bias: Value, caches: dict[tuple[Value, Value], tuple[Value, Value]]
-) -> Value:
+def _attend_to_cache(b: Builder, layer: FusedAttention, bias: Value, caches: _Caches) -> Value:
     """Build the layer with the past keys and values before its own, and with `bias` as its only mask.
 
-    `caches` has the joined keys and values for each pair of new ones. Layers that share their keys and
-    values, as those of Gemma 3n do, thus share one cache.
+    Layers that share their keys and values, as the later ones of Gemma 4 do, share one entry of `caches`.
     """
-    k = heads_of(layer.k)
-    new = k.transposed(b), layer.v
-    if new not in caches:
+    k, v = heads_of(layer.k), heads_of(layer.v, may_scale=False)
+    if (k, v) not in caches:
         name = f"{interface.PAST}.{len(caches)}"
-        caches[new] = _appended(b, new[0], f"{name}.key"), _appended(b, new[1], f"{name}.value")
-    keys, values = caches[new]
+        caches[k, v] = _appended(b, k.transposed(b), f"{name}.key"), _appended(b, layer.v, f"{name}.value")
+    keys, values = caches[k, v]
     return layer._replace(
         k=keys, v=values, scale=layer.scale * k.scale, masks=(Bias(bias),), zeroing=None, is_step=True
     ).node(b)

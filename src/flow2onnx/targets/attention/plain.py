@@ -1,6 +1,7 @@
 """The rule that spells a `FusedAttention` in plain ops, which every opset and every target has."""
 
 from collections.abc import Callable
+from functools import partial
 
 from flow2onnx.builder import Builder
 from flow2onnx.formulas.attention import FUSED_ATTENTION, FusedAttention, masked, product_by_groups
@@ -46,9 +47,7 @@ def formula_of_attention(b: Builder, node: Node) -> Value:
     """
     layer = FusedAttention.of(node)
     scale = layer.scale / (layer.softcap or 1)
-    k, (batch, heads, length, size) = behind_transposes(layer.k)
-    q = layer.q if scale == 1 else layer.q * scale
-    scores = product_by_groups(b, q, b.transpose(k, (batch, heads, size, length)))
+    scores = _raw_scores(b, layer.q if scale == 1 else layer.q * scale, layer)
     if layer.softcap:
         scores = b.op("Tanh", scores) * layer.softcap
     for mask in layer.masks:
@@ -57,3 +56,12 @@ def formula_of_attention(b: Builder, node: Node) -> Value:
     if layer.zeroing:
         probabilities = masked(b, probabilities, layer.zeroing)
     return product_by_groups(b, b.cast(probabilities, layer.v.dtype), layer.v)
+
+
+def _raw_scores(b: Builder, q: Value, layer: FusedAttention) -> Value:
+    """Build q @ k'. In a step that is (k @ q')', since one token's scores are far smaller than the cache."""
+    if layer.is_step:
+        swapped = partial(b.transpose, perm=(0, 1, 3, 2))
+        return product_by_groups(b, q, layer.k, lambda rows, keys: swapped(keys @ swapped(rows)))
+    k, (batch, heads, length, size) = behind_transposes(layer.k)
+    return product_by_groups(b, q, b.transpose(k, (batch, heads, size, length)))
