@@ -70,7 +70,8 @@ def test_a_preset_becomes_a_verified_folder_that_generates_the_source_s_tokens_i
     settings = genai.GeneratorParams(loaded)
     settings.set_search_options(batch_size=3, max_length=12)
     generator = genai.Generator(loaded, settings)
-    generator.append_tokens(np.array([prompts[0], [pad] * 4 + prompts[1], prompts[2] + [pad] * 3], np.int32))
+    # onnxruntime-genai masks only the pad tokens at the end of a prompt.
+    generator.append_tokens(np.array([prompt + [pad] * (6 - len(prompt)) for prompt in prompts], np.int32))
     while not generator.is_done():
         generator.generate_next_token()
     for row, prompt in enumerate(prompts):
