@@ -259,6 +259,67 @@ def test_a_hugging_face_folder_with_only_a_sentencepiece_model():
     assert_right_in_both(made, sentencepiece.SentencePieceProcessor(model_proto=proto).encode)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "turn"),
+    [("Gemma3", {"has_vision_tokens": False}, "<end_of_turn>"), ("Phi3", {}, "<|end|>")],
+)
+def test_generation_stops_at_the_end_of_a_turn_as_in_keras_hub(kind, settings, turn):
+    family = AS_GEMMA if kind == "Gemma3" else AS_LLAMA
+    proto = sentence_pieces(**family | {"user_defined_symbols": ["<|endoftext|>", turn]})
+    tokenizer = getattr(keras_hub.tokenizers, f"{kind}Tokenizer")(proto, **settings)
+    assert of(tokenizer).end_tokens == (tokenizer.end_token_id, tokenizer.token_to_id(turn))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("kind", ["preset", "original", "merges"])
+def test_files_as_windows_saves_them_give_the_same(kind, encoding):
+    original = trained(GPT2, "<|endoftext|>")
+    folder = write("hf", {"config.json": {"model_type": "gpt2"}, "chat_template.jinja": b"one\ntwo"})
+    if kind == "preset":
+        tokenizer = in_keras_hub(keras_hub.tokenizers.GPT2Tokenizer, original)
+        folder = save_preset(models.GPT2CausalLMPreprocessor(tokenizer))
+    elif kind == "original":
+        original.save("hf/tokenizer.json")
+    else:
+        original.model.save("hf")
+    clean = tokenizer_of_preset(folder)
+    for file in folder.rglob("*.*"):
+        file.write_text(file.read_text("utf-8"), encoding, newline="\r\n")
+    assert tokenizer_of_preset(folder) == clean
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "é"}', "cp1252")
+    with pytest.raises(ModelError, match=r"tokenizer_config\.json .* no text in UTF-8"):
+        tokenizer_of_preset(folder)
+
+
+def as_llama_2():
+    """Return a tokenizer of the library that is spelled as the tokenizer.json of Llama 2."""
+    made = of(keras_hub.tokenizers.LlamaTokenizer(sentence_pieces(**AS_LLAMA)))
+    spec = json.loads(made.files["tokenizer.json"]) | {"pre_tokenizer": None}
+    return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+
+def kept(original, **settings):
+    files = {"config.json": {"eos_token_id": 2}, "tokenizer.json": original.to_str().encode()}
+    return tokenizer_of_preset(write("hf", files | {"tokenizer_config.json": settings}))
+
+
+def test_an_original_that_was_saved_for_training_does_not_end_a_prompt():
+    original = as_llama_2()
+    original.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    made = kept(original, add_eos_token=True)
+    assert_right_in_both(made, lambda text: original.encode(text).ids[1:-1])
+    assert made.start_token == 1 and "no end token after a prompt" in made.notes[0]
+
+
+def test_of_several_chat_templates_the_default_is_kept():
+    templates = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "hello"}]
+    made = kept(as_llama_2(), chat_template=templates)
+    assert (made.difference, made.files["chat_template.jinja"]) == (None, b"hello")
+    assert "only the one called" in made.notes[0]
+
+
 # Its next token is the number of tokens that the mask lets through.
 COUNTER = """
 <ir_version: 8, opset_import: ["" : 18]>

@@ -24,12 +24,12 @@ def tokenizer_of_preset(folder: Path) -> Tokenizer | None:
     files = read_tokenizer_files(folder)
     if not files:
         return None
-    source = SourceFolder(folder, files)
+    source = SourceFolder.of(folder, files)
     if "registered_name" not in source.json("config.json"):
         return source.kept() if SPEC_FILE in files else load_foreign(source)
     if SPEC_FILE not in files:  # which in KerasHub's own preset is a config of Keras
         return None
-    return load_own(folder, source.json(SPEC_FILE), source.json("preprocessor.json"))
+    return load_own(source)
 
 
 def tokenizer_of_model(model: Any) -> Tokenizer | None:

@@ -1,6 +1,5 @@
 """Loading a tokenizer of KerasHub, and making the files of Hugging Face's format from it."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,19 +13,27 @@ from flow2onnx.readers.tokenizers.check import AWKWARD_TEXTS, PLAIN_TEXTS, check
 from flow2onnx.readers.tokenizers.original import SourceFolder
 from flow2onnx.readers.tokenizers.sentence_pieces import sentence_piece_steps
 from flow2onnx.readers.tokenizers.spec import WHOLE_TEXT, Spec, files_of, whole_spec
-from flow2onnx.source.tokenizer import Tokenizer, tokenizers_library
+from flow2onnx.source.tokenizer import SPEC_FILE, Tokenizer, tokenizers_library
 
 _END_NAMES = ("end_token", "end_token2")  # the attributes with the tokens at which KerasHub stops
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|im_end|>", "</s>")
+# The `generate` of these families also stops at the end of a chat's turn, which no such attribute names.
+_ENDS_OF_TURN = {
+    "Gemma3Tokenizer": "<end_of_turn>",
+    "Gemma3nTokenizer": "<end_of_turn>",
+    "Gemma4Tokenizer": "<turn|>",
+    "Phi3Tokenizer": "<|end|>",
+}
 
 
-def load_own(folder: Path, config: Spec, preprocessor_config: Spec) -> Tokenizer:
-    """Return the tokenizer of a preset that KerasHub has saved. `config` is that of the tokenizer.
+def load_own(preset: SourceFolder) -> Tokenizer:
+    """Return the tokenizer of a preset that KerasHub has saved.
 
     We call the class ourselves, so that a config can name nothing but a tokenizer, and no other file.
     """
     tokenizers_library()
     keras, hub = import_framework("keras"), import_framework("keras_hub")
+    folder, config = preset.folder, preset.json(SPEC_FILE)
     name = config.get("registered_name")
     tokenizer_class: Any = keras.saving.get_registered_object(str(name))
     if hub.tokenizers.Tokenizer not in getattr(tokenizer_class, "__mro__", ()):
@@ -38,11 +45,11 @@ def load_own(folder: Path, config: Spec, preprocessor_config: Spec) -> Tokenizer
     try:
         with quiet(), safe_mode(True):
             tokenizer = tokenizer_class.from_config(config["config"] | {"dtype": "int32"})
-        with quiet(), safe_mode(False):  # in which KerasHub opens no file
-            tokenizer, notes = _with_assets(tokenizer, folder / "assets" / "tokenizer")
+        with quiet(), safe_mode(False), preset.copied() as copy:  # In safe mode it would not open the files.
+            tokenizer, notes = _with_assets(tokenizer, copy / "assets" / "tokenizer")
     except Exception as error:  # KerasHub reports a bad file with whatever exception it runs into
         raise _unloadable(folder, error) from error
-    adds_start = preprocessor_config.get("config", {}).get("add_start_token", True)
+    adds_start = preset.json("preprocessor.json").get("config", {}).get("add_start_token", True)
     made = from_hub_tokenizer(tokenizer, adds_start=adds_start)
     return replace(made, notes=(*notes, *made.notes))
 
@@ -79,11 +86,11 @@ def _with_assets(tokenizer: Any, assets: Path) -> tuple[Any, list[str]]:
 def load_foreign(original: SourceFolder) -> Tokenizer:
     """Return the tokenizer of a Hugging Face folder that has no tokenizer.json, as KerasHub reads it."""
     tokenizers_library()
-    location = os.path.abspath(original.folder)
     safe_mode = import_framework("keras.src.saving.serialization_lib").SafeModeScope
     try:
-        with quiet(), safe_mode(False):  # the names of the files are KerasHub's, and not the folder's
-            tokenizer = _class_for(location).from_preset(location)
+        # Safe mode can be off, since KerasHub opens files by fixed names here, and by none from a config.
+        with quiet(), safe_mode(False), original.copied() as copy:
+            tokenizer = _class_for(str(copy)).from_preset(str(copy))
     except Exception as error:  # as above
         raise _unloadable(original.folder, error) from error
     adds_start = original.settings().get("add_bos_token", True)
@@ -128,6 +135,9 @@ def from_hub_tokenizer(tokenizer: Any, *, adds_start: bool) -> Tokenizer:
         note = f"the folder has no tokenizer, since tokenizer.json cannot express this {name}: {reason}"
         end_ids = [getattr(tokenizer, f"{name}_id", None) for name in _END_NAMES]
         return Tokenizer({}, None, tuple(int(id) for id in end_ids if id is not None), (note,))
+    end_of_turn = _ENDS_OF_TURN.get(type(tokenizer).__name__)
+    if end_of_turn and end_of_turn in tokenizer.get_vocabulary():
+        ends.append(end_of_turn)
     id_of = {token: int(tokenizer.token_to_id(token)) for token in (start, *ends) if token}
     spec = whole_spec(steps, (start, id_of[start]) if start else None)
     files = files_of(spec, start, next(iter(ends), None), {})

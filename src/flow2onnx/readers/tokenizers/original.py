@@ -1,18 +1,23 @@
 """The tokenizer of a Hugging Face folder. Its own tokenizer.json is the source, and KerasHub is not asked."""
 
 import os
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from flow2onnx.files import damaged, parse_json, path_inside, read_json
+from flow2onnx.readers.sniffing import text_of
 from flow2onnx.readers.tokenizers.byte_pairs import GPT2_PATTERN
 from flow2onnx.readers.tokenizers.check import AWKWARD_TEXTS, PLAIN_TEXTS, checked
 from flow2onnx.readers.tokenizers.sentence_pieces import is_run_of_spaces
-from flow2onnx.readers.tokenizers.spec import WHOLE_TEXT, Spec, files_of, in_turn, split_by
+from flow2onnx.readers.tokenizers.spec import WHOLE_TEXT, Spec, files_of, in_turn, split_by, starting_with
 from flow2onnx.source.tokenizer import SETTINGS_FILE, SPEC_FILE, Tokenizer
 
 _CHAT_TEMPLATE = "chat_template.jinja"
+_TEXT_SUFFIXES = (".json", ".txt", ".jinja")
 
 
 @dataclass(frozen=True)
@@ -22,23 +27,57 @@ class SourceFolder:
     folder: Path
     files: Mapping[str, bytes]
 
+    @classmethod
+    def of(cls, folder: Path, files: Mapping[str, bytes]) -> Self:
+        """Take these files, with each text file in plain UTF-8 and with line feeds.
+
+        An editor or Git on Windows may have saved them otherwise. The libraries refuse a byte order mark in
+        most of these files, and would copy it from a chat template into every prompt.
+        """
+        plain = dict(files)
+        for name in files:
+            try:
+                if name.endswith(_TEXT_SUFFIXES):
+                    plain[name] = text_of(files[name]).encode()
+            except UnicodeError as error:
+                raise damaged(folder / name, "it is no text in UTF-8") from error
+        return cls(folder, plain)
+
+    @contextmanager
+    def copied(self) -> Iterator[Path]:
+        """Write the files into a temporary folder for KerasHub, and yield its path until the block ends."""
+        with tempfile.TemporaryDirectory(prefix="flow2onnx-") as scratch:
+            for name, content in self.files.items():
+                Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(scratch, name).write_bytes(content)
+            yield Path(scratch)
+
     def kept(self) -> Tokenizer:
-        """Return the folder's tokenizer.json, with settings that are filled in."""
+        """Return the folder's own tokenizer, changed only where the runtimes need it, and check it."""
         spec = self.json(SPEC_FILE)
         source = Tokenizer(self.files)
-        before_each_text = source.encode("")  # which also refuses a file that is no tokenizer
+        added_ids = source.encode("")  # This also refuses a file that is no tokenizer.
         texts_by_id = _texts_by_id(spec)
         ends = self.end_tokens(texts_by_id)
-        start = next((id for id in before_each_text[:1] if [id] == source.encode("a")[:1]), None)
+        # An empty text has only the ids that are added to every text. A letter shows on which side they go.
+        of_letter = source.encode("a")
+        start = of_letter[0] if added_ids and added_ids[:1] == of_letter[:1] else None
+        adds_end = bool(added_ids) and added_ids[-1:] == of_letter[-1:]
         start_text = None if start is None else texts_by_id[start]
-        respelled = _respelled(spec)
+        respelled, notes = _respelled(spec), []
+        if adds_end:  # It was saved for training, and would end each prompt before the model could go on.
+            post_processor = None if start is None else starting_with(texts_by_id[start], start)
+            respelled = respelled | {"post_processor": post_processor}
+            notes.append("the tokenizer puts no end token after a prompt, although the source's does")
+        if isinstance(self.json(SETTINGS_FILE).get("chat_template"), list):
+            notes.append('of the named chat templates, the folder has only the one called "default"')
         files = files_of(respelled, start_text, texts_by_id.get(ends[0]) if ends else None, self.settings())
         if respelled == spec:
             files[SPEC_FILE] = self.files[SPEC_FILE]
         special = [token["content"] for token in spec.get("added_tokens") or () if token.get("special")]
         texts = [*PLAIN_TEXTS, *AWKWARD_TEXTS, *(f"one{token}two {token}" for token in special[:3])]
-        made = Tokenizer(files | self.chat_template(), start, ends)
-        return checked(made, {text: source.encode(text) for text in texts})
+        made = Tokenizer(files | self.chat_template(), start, ends, tuple(notes))
+        return checked(made, {text: source.encode(text)[: -1 if adds_end else None] for text in texts})
 
     def completing(self, made: Tokenizer) -> Tokenizer:
         """Add the folder's chat template and end tokens to a tokenizer that was made of its other files."""
@@ -52,10 +91,13 @@ class SourceFolder:
     def settings(self) -> Spec:
         """Return tokenizer_config.json, with the special tokens that older folders list apart.
 
-        Its list of added tokens repeats that of tokenizer.json, and is left out.
+        Its list of added tokens repeats that of tokenizer.json, and is left out. Of a list of chat templates
+        only the default stays, since onnxruntime-genai refuses a list.
         """
         settings = self.json("special_tokens_map.json") | self.json(SETTINGS_FILE)
         settings.pop("added_tokens_decoder", None)
+        if isinstance(templates := settings.get("chat_template"), list):
+            settings["chat_template"] = {each["name"]: each["template"] for each in templates}.get("default")
         spelled_out = {
             key: each for key, each in settings.items() if isinstance(each, dict) and "content" in each
         }

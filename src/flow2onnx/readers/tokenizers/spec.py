@@ -42,11 +42,12 @@ def whole_spec(steps: Spec, start: tuple[str, int] | None) -> Spec:
     """Complete a spec that has its steps. `start` is the token to put before each text, and its id."""
     added = sorted(steps["added_tokens"], key=lambda token: token["id"])
     unset = dict.fromkeys(("truncation", "padding", "added_tokens", "normalizer", "pre_tokenizer"))
-    post_processor = _starting_with(*start) if start else None
+    post_processor = starting_with(*start) if start else None
     return {"version": "1.0", **unset, "post_processor": post_processor, **steps, "added_tokens": added}
 
 
-def _starting_with(token: str, id: int) -> Spec:
+def starting_with(token: str, id: int) -> Spec:
+    """Return the post-processor that puts this token before each text."""
     start = {"SpecialToken": {"id": token, "type_id": 0}}
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
     return {
