@@ -6,12 +6,12 @@
     python -m tools.bench.generation FOLDER --builder PEERS/builder --llama-cpp PEERS/llama
 
 It needs the extras `hub` and `genai`. Every file stays in FOLDER for the next run, and ours are made again
-only if our code has changed. All runtimes get the same number of threads, and the models take turns.
+only if our code has changed. All runtimes get the same number of threads, and are timed in turn.
 conda-forge builds llama.cpp without AVX, so its speed is not what llama.cpp can do. For that,
 name a folder whose `bin/` holds your own build.
 
-The error is that of the logits against KerasHub's, in float32, over 24 steps through the cache after each of
-three prompts. The worst prompt counts.
+The column "dB" compares the logits with those of KerasHub in float32, and higher is closer. It covers 24
+steps through the cache after each of three prompts, and the worst prompt counts.
 """
 
 import argparse
@@ -80,6 +80,7 @@ class InGenai:
         return self.genai.Generator(self.model, settings)
 
     def logits(self, ids, text):
+        """Return the logits of the last `STEPS` positions. The prompt goes in at once, and then each id."""
         generator, steps = self.generator(len(ids) + 1), []
         for tokens in [ids[: 1 - STEPS], *ids[1 - STEPS :, None]]:
             generator.append_tokens(tokens)
@@ -108,6 +109,7 @@ class InLlamaCpp:
         return run(self.options.llama_cpp / "bin" / name, "-m", self.file, "-t", self.options.threads, *flags)
 
     def logits(self, ids, text):
+        """Return the logits of the last `STEPS` positions of `ids`, with which `text` must begin."""
         results, arrays = (self.options.folder / f"results.{suffix}" for suffix in ("gguf", "npz"))
         self.tool("llama-results", "-p", text, "--no-escape", "--ubatch-size", 1, "-o", results)
         run_peer_python(self.options, "-c", GGUF_TO_NPZ, results, arrays)
@@ -162,7 +164,10 @@ def gguf_files(source, options):
 
 
 def source_rows(source, cache):
-    """For each prompt, return the ids that the steps are given, the whole text, and the steps' logits."""
+    """Continue each prompt greedily in KerasHub, or read the result from the file `cache`.
+
+    A row has all ids but the last, the whole text, and the logits from which the new tokens were chosen.
+    """
     if not cache.exists():
         from keras_hub.models import CausalLM
 
@@ -179,7 +184,7 @@ def source_rows(source, cache):
 
 
 def decibels(actual, expected):
-    """Return the ratio of signal to error. A shift of all of a step's logits changes nothing, and is none."""
+    """Return the ratio of signal to error. Each step's mean is taken out, since the softmax ignores it."""
     signal, result = (logits - logits.mean(-1, keepdims=True) for logits in (expected, actual))
     return 20 * np.log10(np.linalg.norm(signal) / np.linalg.norm(result - signal))
 

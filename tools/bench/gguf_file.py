@@ -2,8 +2,9 @@
 
     python tools/bench/gguf_file.py FOLDER OUT.gguf
 
-conda-forge's llama.cpp has no converter, so this fills in the format with the `gguf` package. It runs in the
-peers' environment, and so imports nothing of this project. The benchmark's dB show that the file is right.
+conda-forge's llama.cpp has no converter, so this fills in the format with the `gguf` package. `generation.py`
+runs it with the Python of its option `--builder`, so it imports nothing of this project. That benchmark also
+compares the logits with KerasHub's, which would show a wrong file.
 """
 
 import json

@@ -1,7 +1,9 @@
 """Writing a model with its configs and its tokenizer into a folder, which a runtime loads as a whole.
 
-The names of these files are the same for every model, and a preset has some of them too. So a hidden *mark*
-lists the SHA-256 of each side file that we have written, and no other file is ever replaced or removed.
+The *side files* are all but the model and its data. Their names are the same for every model, and a preset
+has some of them too. So a hidden file, the *mark*, lists the SHA-256 of each side file that we have written,
+and no other side file is ever replaced or removed. The model and its data have no checksum: they are replaced
+in any folder that has a mark.
 """
 
 import hashlib
@@ -30,7 +32,10 @@ _READ_BY_RUNTIMES = (*CONFIG_FILES, "generation_config.json", SPEC_FILE, *TOKENI
 
 
 class ModelFolder:
-    """The `Destination` for a folder. `stage` is that of its `model.onnx`."""
+    """Collects a model and its side files in a staging folder, and then moves them into the output folder.
+
+    It implements the pipeline's `Destination`. `stage` is the `Staging` that has reserved `model.onnx`.
+    """
 
     def __init__(self, stage: Staging) -> None:
         self.stage = stage
@@ -62,12 +67,14 @@ class ModelFolder:
             self._side_files[name] = hashlib.sha256(content).hexdigest()
 
     def publish(self, label: str = "") -> list[Path]:
-        """Put all files in place, or none. Return the model and its data.
+        """Put all files in place, or none. Return the paths of the model and of its data.
 
         With a `label` such as "mismatch", they go into a subfolder of that name, and the earlier files stay.
 
         Several files cannot be renamed at once, and no runtime may meet a mix of two runs, even after a
-        kill. So the earlier files are first emptied, and the model and its configs come last.
+        kill. So the earlier model, its configs and the side files that this run lacks are first replaced by
+        empty files, which no runtime loads. The new model and its configs come last. Meanwhile the mark lists
+        the files of both runs, so that the next run accepts whatever a kill leaves.
         """
         folder = self.path / label
         _check_folder(folder, self.stage.inputs, list(self._side_files))
@@ -131,7 +138,7 @@ def _check_folder(folder: Path, inputs: Sequence[Path], new_names: Sequence[str]
         check_place(file, inputs)
         if file.is_symlink() or not (folder / _MARK).exists():
             raise _not_ours(file)
-        with writing(file):
+        with writing(file):  # An empty side file is what a killed `publish` leaves.
             if name in side_files and file.stat().st_size and (name, sha256_of(file)) not in marked:
                 raise _not_ours(file)
     if (folder / DATA_FILE).exists():

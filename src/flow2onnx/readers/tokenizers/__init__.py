@@ -7,7 +7,10 @@
     spec              what the files of all kinds have in common
     check             compares the ids with the source's
 
-`files` only collects a tokenizer's files as they are, for a model that is converted without a task.
+`files` collects a tokenizer's files as they are. A model that is converted without a task gets just those.
+
+The *source* is the tokenizer that the user gave. A *spec* is the content of Hugging Face's tokenizer.json.
+Its *steps* are the normalizer, the pre-tokenizer, the model and so on, which a text passes in turn.
 """
 
 from pathlib import Path
@@ -25,11 +28,11 @@ def tokenizer_of_preset(folder: Path) -> Tokenizer | None:
     if not files:
         return None
     source = SourceFolder.of(folder, files)
-    if "registered_name" not in source.json("config.json"):
+    is_saved_by_keras_hub = "registered_name" in source.json("config.json")
+    if not is_saved_by_keras_hub:
         return source.kept() if SPEC_FILE in files else load_foreign(source)
-    if SPEC_FILE not in files:  # which in KerasHub's own preset is a config of Keras
-        return None
-    return load_own(source)
+    # KerasHub also calls its file tokenizer.json. But that is the Keras config of a layer, and not a spec.
+    return load_own(source) if SPEC_FILE in files else None
 
 
 def tokenizer_of_model(model: Any) -> Tokenizer | None:

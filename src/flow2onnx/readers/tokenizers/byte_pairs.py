@@ -2,7 +2,8 @@
 
 Such a tokenizer splits a text into words by a regular expression, and merges the bytes within each word.
 KerasHub does not keep that pattern. In `tf.data` it uses one like GPT-2's for every family, and elsewhere it
-does not split at all. But the vocabulary tells which pattern it was learned with: no token spans two words.
+does not split at all. So we infer the pattern from the vocabulary. No token spans two words of the pattern
+that it was learned with, so the right pattern cuts no token.
 """
 
 import re
@@ -18,16 +19,19 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s+(?!\S)|\s+"
 GPT2_PATTERN = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
 # The patterns of tiktoken's three generations, from which nearly all models take theirs. Llama 3 has the
-# second. So has Qwen, but for single digits, which comes to the same since it has no token of two digits.
+# second. Qwen's differs from it only in that each digit is a word. That gives the same ids, since Qwen has
+# no token of two digits.
 _PATTERNS = (
     GPT2_PATTERN,
     rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}",
     rf"{_LEAD}{_UPPER}*{_LOWER}+(?i:{_CONTRACTION})?|{_LEAD}{_UPPER}+{_LOWER}*(?i:{_CONTRACTION})?"
     rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_SPACES}",
 )
-# A token that no pattern matches alone: it has a part of a character, or of a contraction, such as "'r".
+# This finds a token with only a part of a character, or of a contraction, such as "'r". Even the right
+# pattern may cut such a token when it stands alone, so it is not counted.
 _PART = re.compile("\ufffd|'[lrv]?$", re.IGNORECASE)
-_SHARE_OF_EXCEPTIONS = 1e-3  # of the tokens, which a pattern may cut; some vocabularies were edited by hand
+# The right pattern may still cut this share of the tokens, since some vocabularies were edited by hand.
+_SHARE_OF_EXCEPTIONS = 1e-3
 
 
 def byte_level(*, adds_space: bool = False) -> Spec:
@@ -65,7 +69,7 @@ def learned_pattern(merges: Sequence[Sequence[str]]) -> str:
             if cuts > most_cuts:
                 break
         if cuts <= most_cuts:
-            best, most_cuts = pattern, cuts - 1
+            best, most_cuts = pattern, cuts - 1  # A later pattern must cut fewer tokens to win.
     return best
 
 

@@ -1,8 +1,8 @@
 """Comparing a tokenizer's ids with the source's, in the `tokenizers` library and in onnxruntime-genai.
 
 A difference in `tokenizers` means that the files are wrong. onnxruntime-genai has a simpler implementation,
-which skips normalizers, for one. If it fails on plain text, the folder is of no use there, and that is a
-difference too. If it fails only on awkward text, no other files would do better, and the user gets a note.
+which for example skips normalizers. If it fails on plain text, the folder is of no use there, and that is a
+difference too. If it fails only on awkward text, the user just gets a note, since the files are right.
 """
 
 import importlib.util
@@ -43,7 +43,10 @@ _LIMITS = Limits(seconds=60, is_cpu_time=True)
 
 
 def checked(tokenizer: Tokenizer, source_ids: Mapping[str, Sequence[int]]) -> Tokenizer:
-    """Return the tokenizer with the outcome. `source_ids` are those of each text, with the start token."""
+    """Compare a tokenizer with the source, and return it with its `difference` and its `notes` filled in.
+
+    `source_ids` maps each text to the ids that the source gives it, including the start token.
+    """
     tokenizer = replace(tokenizer, checked_texts=len(source_ids))
     if tokenizer.start_token is not None:
         note = (
@@ -93,6 +96,6 @@ def _faults_in_genai(tokenizer: Tokenizer, source_ids: Mapping[str, Sequence[int
                 faults[text] = fault
             elif text and tokenizer.decode(expected) == text:
                 decoded = runner.call("decode", expected)
-                if decoded not in (text, f" {text}"):  # it may keep SentencePiece's dummy prefix
+                if decoded not in (text, f" {text}"):  # It may keep the space that SentencePiece puts first.
                     faults[text] = f"{name} decodes the ids of {text!r} as {decoded!r}"
     return faults

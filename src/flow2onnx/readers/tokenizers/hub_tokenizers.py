@@ -29,7 +29,8 @@ _ENDS_OF_TURN = {
 def load_own(preset: SourceFolder) -> Tokenizer:
     """Return the tokenizer of a preset that KerasHub has saved.
 
-    We call the class ourselves, so that a config can name nothing but a tokenizer, and no other file.
+    We look up the class and build it ourselves, in Keras's safe mode, and do not use `from_preset`. So a
+    config can neither name a class that is no tokenizer, nor make it read a file outside the preset.
     """
     tokenizers_library()
     keras, hub = import_framework("keras"), import_framework("keras_hub")
@@ -55,10 +56,11 @@ def load_own(preset: SourceFolder) -> Tokenizer:
 
 
 def _with_assets(tokenizer: Any, assets: Path) -> tuple[Any, list[str]]:
-    """Load the vocabulary. Return the tokenizer, or a plain one if its special tokens are lost, and notes.
+    """Load the vocabulary from the folder `assets`. Return the tokenizer to use, and notes for the user.
 
     KerasHub reads a model such as SmolLM2 as Llama 3 with other special tokens. It does not save which those
-    are, and then fails to load its own preset.
+    are, and then fails to load its own preset. In that case the result is a plain `BytePairTokenizer` with
+    the same vocabulary, and its end tokens are guessed from their usual names.
     """
     plain_class = import_framework("keras_hub").tokenizers.BytePairTokenizer
     try:
@@ -91,7 +93,7 @@ def load_foreign(original: SourceFolder) -> Tokenizer:
         # Safe mode can be off, since KerasHub opens files by fixed names here, and by none from a config.
         with quiet(), safe_mode(False), original.copied() as copy:
             tokenizer = _class_for(str(copy)).from_preset(str(copy))
-    except Exception as error:  # as above
+    except Exception as error:  # KerasHub has no class of its own for errors.
         raise _unloadable(original.folder, error) from error
     adds_start = original.settings().get("add_bos_token", True)
     return original.completing(from_hub_tokenizer(tokenizer, adds_start=adds_start))
@@ -118,7 +120,10 @@ def _unloadable(folder: Path, error: Exception) -> ModelError:
 
 
 def from_hub_tokenizer(tokenizer: Any, *, adds_start: bool) -> Tokenizer:
-    """Make and check the files. With `adds_start`, a prompt begins with the start token, if there is one."""
+    """Convert a tokenizer of KerasHub to Hugging Face's format, and check the result.
+
+    With `adds_start`, a prompt begins with the start token, if there is one.
+    """
     kinds = import_framework("keras_hub").tokenizers
     ends = [token for name in _END_NAMES if (token := getattr(tokenizer, name, None))]
     has_start = adds_start or getattr(tokenizer, "add_bos", False)
@@ -149,12 +154,14 @@ def from_hub_tokenizer(tokenizer: Any, *, adds_start: bool) -> Tokenizer:
 def _of_byte_pairs(tokenizer: Any) -> tuple[Spec, Mapping[str, list[int]], list[str]]:
     """Return the steps, the source's ids for each text, and notes.
 
-    KerasHub does not split a text into words as the vocabulary was learned (see `byte_pairs.py`). So for
-    awkward text it is given one word at a time.
+    KerasHub does not split a text into words as the vocabulary was learned (see `byte_pairs.py`). So to
+    get the right ids of an awkward text, we split it ourselves and give KerasHub one word at a time.
     """
     merges = [merge.split(" ") for merge in map(str, tokenizer.merges) if "#version:" not in merge]
     special = sorted(set(tokenizer.unsplittable_tokens or ()) & tokenizer.vocabulary.keys())
-    adds_space = tokenizer.add_prefix_space  # which the library would add to each word
+    # A tokenizer that puts a space before the text must not split it, or each word would get that space.
+    # Only Mistral's tokenizer for tekken.json has a `split_pattern` of its own.
+    adds_space = tokenizer.add_prefix_space
     pattern = (
         WHOLE_TEXT if adds_space else getattr(tokenizer, "split_pattern", None) or learned_pattern(merges)
     )
@@ -175,8 +182,10 @@ def _of_byte_pairs(tokenizer: Any) -> tuple[Spec, Mapping[str, list[int]], list[
 def _of_sentence_pieces(tokenizer: Any) -> tuple[Spec, Mapping[str, list[int]], list[str]]:
     """Return the steps, the source's ids for each text, and notes.
 
-    SentencePiece does not look for a token such as "<eos>" in a text. Hugging Face's format always does, and
-    chat templates rely on that. It also takes the text after such a token for a new one, with a dummy prefix.
+    The two formats differ on a token such as "<eos>". SentencePiece does not look for it in a text. Hugging
+    Face's format always does, and chat templates rely on that. It also treats what follows the token as a new
+    text, which gets a dummy prefix. So we check such a token `alone`, against its own id. Only the tokens
+    that both formats find in the same way are checked `within` a text.
     """
     steps = sentence_piece_steps(tokenizer.proto, tokenizer.special_tokens)
     within = [token["content"].replace("▁", " ") for token in steps["added_tokens"] if token["normalized"]]

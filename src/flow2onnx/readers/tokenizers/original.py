@@ -1,4 +1,7 @@
-"""The tokenizer of a Hugging Face folder. Its own tokenizer.json is the source, and KerasHub is not asked."""
+"""The tokenizer's files in a model's folder, and the tokenizer that a Hugging Face folder has in them.
+
+If such a folder has a tokenizer.json, that file is the source, and KerasHub's tokenizers are not used.
+"""
 
 import os
 import tempfile
@@ -86,6 +89,7 @@ class SourceFolder:
         return replace(made, files=files, end_tokens=tuple(ends))
 
     def json(self, name: str) -> Spec:
+        """Return the content of a JSON file, or an empty dict if the folder has no such file."""
         return parse_json(self.files[name], self.folder / name) if name in self.files else {}
 
     def settings(self) -> Spec:
@@ -111,7 +115,10 @@ class SourceFolder:
         return {_CHAT_TEMPLATE: template.encode()} if isinstance(template, str) else {}
 
     def end_tokens(self, texts_by_id: Mapping[int, str]) -> tuple[int, ...]:
-        """Return the ids at which transformers stops, and that of the tokenizer's own end token."""
+        """Return the ids at which transformers stops, and that of the tokenizer's own end token.
+
+        The settings name that token by its text, so it is found only if `texts_by_id` has it.
+        """
         name = "generation_config.json"
         has_file = os.path.lexists(self.folder / name)
         config = read_json(path_inside(self.folder / "config.json", name)) if has_file else {}
@@ -133,7 +140,7 @@ def _texts_by_id(spec: Spec) -> dict[int, str]:
 
 
 def _respelled(spec: Spec) -> Spec:
-    """Return a spec that gives the same ids, without the spellings that onnxruntime-genai gets wrong."""
+    """Return a spec that gives the same ids, but avoids the steps that onnxruntime-genai runs wrongly."""
     if spec["model"].get("type", "BPE") != "BPE":
         return spec
     pre_tokenizer = spec.get("pre_tokenizer")
@@ -143,16 +150,17 @@ def _respelled(spec: Spec) -> Spec:
         return spec | {"pre_tokenizer": in_turn(*(each for step in steps for each in _as_patterns(step)))}
     if not spec["model"].get("byte_fallback"):
         return spec
-    # It comes from SentencePiece, and gets two things that `sentence_pieces.py` gives such a model.
+    # This model comes from SentencePiece, so we change it as `sentence_pieces.py` does. Runs of spaces are no
+    # added tokens any more, and a model that does not split the text says so with `WHOLE_TEXT`.
     added = [token for token in spec.get("added_tokens") or () if not is_run_of_spaces(token["content"])]
-    # Gemma 3 splits at spaces, of which its normalizer has left none.
+    # Gemma 3 has a step that splits at spaces. It does nothing, since the normalizer has replaced them all.
     is_idle = lambda step: step.get("pattern") == {"String": " "} and bool(spec.get("normalizer"))
     whole = {"pre_tokenizer": split_by(WHOLE_TEXT)} if all(map(is_idle, steps)) else {}
     return spec | {"added_tokens": added} | whole
 
 
 def _as_patterns(step: Spec) -> list[Spec]:
-    """Spell a pre-tokenizer with regular expressions, the only kind that onnxruntime-genai splits by."""
+    """Rewrite a pre-tokenizer as steps with regular expressions. onnxruntime-genai splits by no others."""
     if step["type"] == "Digits":
         return [split_by(r"\p{N}" if step.get("individual_digits") else r"\p{N}+")]
     if step["type"] == "ByteLevel" and step.get("use_regex", True) and not step.get("add_prefix_space"):

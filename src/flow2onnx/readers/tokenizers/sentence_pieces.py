@@ -33,7 +33,7 @@ def sentence_piece_steps(serialized: bytes, special_tokens: Collection[str]) -> 
         if piece.type in (_UNKNOWN, _CONTROL) or piece.piece in special_tokens:
             added.append(added_token(piece.piece, id))
         elif piece.type == _USER_DEFINED and not _is_indent(piece, proto):
-            # The library would put the dummy prefix before a normalized token too, and then not find it.
+            # `tokenizers` normalizes such a token itself, and with a dummy prefix would not find it.
             is_normalized = not normalizer.add_dummy_prefix
             added.append(added_token(piece.piece, id, is_special=False, is_normalized=is_normalized))
     model = _byte_pair_model(proto) if trainer.model_type == _BPE else _unigram_model(proto)
@@ -51,9 +51,10 @@ def is_run_of_spaces(piece: str) -> bool:
 
 
 def _is_indent(piece: Any, proto: Any) -> bool:
-    """Tell whether a piece is a user-defined run of spaces, as Gemma has, which merges are to make.
+    """Tell whether a piece is a user-defined run of spaces in a byte-pair model, as Gemma has them.
 
-    As an added token, onnxruntime-genai would not find it in a text, and would decode it as "▁▁".
+    We build such a piece by merges, whereas other user-defined pieces become added tokens. If it were an
+    added token, onnxruntime-genai would not find it in a text, and would decode it as "▁▁".
     """
     is_byte_pair: bool = proto.trainer_spec.model_type == _BPE
     return is_byte_pair and piece.type == _USER_DEFINED and is_run_of_spaces(piece.piece)
@@ -77,7 +78,7 @@ def _normalizer(settings: Any) -> Spec:
 
 
 def _decoder(*, has_prefix: bool) -> Spec:
-    """Return the decoder. onnxruntime-genai also tells from these steps how to encode."""
+    """Return the decoder. onnxruntime-genai also infers from these steps how it must encode."""
     steps = [_replace("String", _SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if has_prefix:
         steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
@@ -91,8 +92,8 @@ def _replace(kind: str, pattern: str, content: str) -> Spec:
 def _byte_pair_model(proto: Any) -> Spec:
     """Return the model with its merges, which SentencePiece does not store.
 
-    It joins the two neighbours that make the piece with the highest score. So each way to cut a piece into
-    two others is a merge, in the order of the scores. User-defined runs of spaces come first.
+    SentencePiece always joins the two neighbours that make the piece with the highest score. So each way to
+    cut a piece into two others is a merge, in the order of the scores. User-defined runs of spaces are first.
     """
     scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == _NORMAL}
     scores |= {piece.piece: math.inf for piece in proto.pieces if _is_indent(piece, proto)}
@@ -102,7 +103,8 @@ def _byte_pair_model(proto: Any) -> Spec:
         for cut in range(1, len(text))
         if text[:cut] in scores and text[cut:] in scores
     ]
-    # Of two merges with one score, SentencePiece takes the one further left, which has grown the longer.
+    # Of two merges with the same score, SentencePiece takes the one further left in the text. We get that by
+    # preferring the longer left part, since in a run of one character the leftmost piece grows first.
     merges.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
     return {
         "type": "BPE",

@@ -1,6 +1,7 @@
 """The parts of `tokenizer.json` and `tokenizer_config.json` that all kinds of tokenizer have.
 
-We write both as plain JSON. Three libraries read them, and onnxruntime-genai knows only certain spellings.
+We write both as plain JSON. transformers, transformers.js and onnxruntime-genai read them. The format has
+several ways to say the same thing, and we choose those that onnxruntime-genai understands.
 """
 
 import json
@@ -13,10 +14,11 @@ Spec: TypeAlias = dict[str, Any]  # the content of tokenizer.json, or one of its
 
 # The class that takes tokenizer.json as it is, in transformers, transformers.js and onnxruntime-genai.
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
-# onnxruntime-genai runs a unigram model only under a few names. With this one it adds no end token.
+# onnxruntime-genai runs a unigram model only under a few class names. With this one it adds no end token.
 _UNIGRAM_CLASS = "XLMRobertaTokenizer"
-# A pattern that splits only a long text, at the end of a word or a line. onnxruntime-genai needs a pattern,
-# or it splits by one of its own, and it runs out of stack on a match of many thousand characters.
+# The pattern for a tokenizer that does not split a text. Without a pattern, onnxruntime-genai would split by
+# one of its own. But it runs out of stack on a match of many thousand characters. So this pattern does cut a
+# text of over 1000 characters, at the end of a word or a line, where tokens hardly ever span the cut.
 WHOLE_TEXT = r"[\s\S]{1,1000}(?:(?![\s\S])|[a-z](?= |▁)|[^\n](?=\n))|[\s\S]+"
 
 
@@ -59,16 +61,17 @@ def starting_with(token: str, id: int) -> Spec:
 
 
 def files_of(spec: Spec, start: str | None, end: str | None, own: Mapping[str, Any]) -> dict[str, bytes]:
-    """Return both files. `start` is put before each text, and `own` are the source's settings, if any.
+    """Return tokenizer.json and tokenizer_config.json, by their names.
 
-    Those settings stay, but for the class: onnxruntime-genai refuses many, and transformers lets some
-    replace the steps of the spec with their own.
+    `start` is the token to put before each text, and `end` the one that ends a text. `own` is the source's
+    tokenizer_config.json, if it has one. Its settings stay, except for the tokenizer's class and what is
+    added to a text. onnxruntime-genai refuses many classes, and in transformers some ignore the spec's steps.
     """
     model = spec["model"]
     is_unigram = model.get("type") == "Unigram"
     has_unknown_id = is_unigram and model.get("unk_id") is not None
     unknown = model["vocab"][model["unk_id"]][0] if has_unknown_id else model.get("unk_token")
-    # onnxruntime-genai reads the other tokens only if there is a `bos_token`.
+    # onnxruntime-genai reads the other tokens only if there is a `bos_token`, so `end` may stand in for it.
     tokens = {"bos_token": start or end, "eos_token": end, "pad_token": end, "unk_token": unknown}
     settings: Spec = {"clean_up_tokenization_spaces": False}
     settings |= {key: token for key, token in tokens.items() if token}
