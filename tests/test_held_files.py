@@ -25,6 +25,7 @@ from flow2onnx.cli.repository import COMMAND as REPOSITORY
 from flow2onnx.cli.verify import COMMAND as VERIFY
 from flow2onnx.runtimes.child_process import Child
 from flow2onnx.targets import registry
+from tiny_decoders import decoder, generate_folder
 
 pytestmark = pytest.mark.own_children
 
@@ -129,6 +130,13 @@ def test_converting_over_an_earlier_output_and_its_test_data():
     flags = ["-o", "out.onnx", "--large-model", *with_test_data(), "--report", "report.json"]
     succeed(save("first.pb"), *flags)
     succeed(save("second.pb", -TABLE), *flags, "--target", "openvino")
+
+
+def test_generating_over_an_earlier_folder_with_a_lower_precision(every_model_is_large):
+    generate_folder(decoder(layers=1))
+    assert (
+        generate_folder(decoder(layers=1), precision="int8-weights", verify=True).verdict.status == "verified"
+    )
 
 
 def test_converting_over_a_file_that_other_commands_have_read():

@@ -14,7 +14,7 @@ import pytest
 from keras_hub import models
 
 import flow2onnx
-from commands import convert, read_report, refusal, run, save_graph, scratch  # noqa: F401
+from commands import ROOT, convert, python, read_report, refusal, run, save_graph, scratch  # noqa: F401
 from flow2onnx.cli import inspect, verify
 from tiny_decoders import graph_of_folder, logits_by_piece
 from tiny_tokenizers import AS_GEMMA, LINES, sentence_pieces
@@ -64,6 +64,9 @@ def test_a_preset_becomes_a_verified_folder_that_generates_the_source_s_tokens_i
     assert (generation["family"], generation["caches"], generation["quality"]) == ("Gemma", 1, None)
     assert generation["continuation"]["prompt"] == "The capital of France is"
 
+    example = python(ROOT / "examples/generate.py", "out", "The capital of France is")
+    assert example.out.startswith("The capital of France is" + generation["continuation"]["text"][:8])
+
     loaded = genai.Model("out")
     pad = json.loads(Path("out/genai_config.json").read_text())["model"]["pad_token_id"]
     prompts = [[29, 30, 31, 32, 33, 34], [39, 40], [41, 42, 43]]
@@ -78,11 +81,11 @@ def test_a_preset_becomes_a_verified_folder_that_generates_the_source_s_tokens_i
         new = generator.get_sequence(row)[6:].tolist()
         assert new == whole_logits(model, np.array([prompt + new[:-1]]))[0, -6:].argmax(-1).tolist()
 
-    assert run("preset", "--onnx", "out/model.onnx", "--require-verified", command=verify.COMMAND).code == 0
+    assert run("preset", "--onnx", "out", "--require-verified", command=verify.COMMAND).code == 0
     model.backbone.layer_norm.scale.assign_add(np.full(32, 0.01))
     model.save_to_preset("preset")
     ended = run("preset", "--onnx", "out/model.onnx", "--rtol", "1e-4", command=verify.COMMAND)
-    assert ended.code == 1 and "mismatch" in ended.out + ended.err
+    assert ended.code == 3 and "mismatch" in ended.out + ended.err
 
 
 def test_a_text_file_calibrates_and_the_summary_gives_the_change_in_perplexity():

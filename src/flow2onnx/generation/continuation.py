@@ -36,20 +36,28 @@ def continue_a_prompt(file: Path, inputs: Inputs, model: LanguageModel, context_
         def decoder() -> Decoder:
             return Decoder(ONNXRUNTIME.open(child, file).run, inputs, 1)
 
-        try:
-            new, seconds = child.open(genai.__name__, file.parent).call("generate", prompt, count)
-        except Missing:
-            runtime = ONNXRUNTIME.name
-            new, seconds = _generate(decoder(), prompt, count)
-        else:
-            runtime = genai.NAME
+        if written := _in_genai(child, file.parent, prompt, count):
+            runtime, (new, seconds) = genai.NAME, written
             if not _are_likeliest(decoder(), prompt, new):
                 raise RunError(f"{runtime} writes other tokens than the file's logits choose")
+        else:
+            runtime, (new, seconds) = ONNXRUNTIME.name, _generate(decoder(), prompt, count)
     rate = max(len(new) - 1, 1) / seconds
     if tokenizer is None:
         return Continuation(None, None, rate, runtime)
     start = tokenizer.decode(prompt)  # a token's text may depend on those before it, as its space does
     return Continuation(start, tokenizer.decode(prompt + new).removeprefix(start), rate, runtime)
+
+
+def _in_genai(child: Child, folder: Path, prompt: list[int], count: int) -> tuple[list[int], float] | None:
+    """Do what `_generate` does in onnxruntime-genai. Return None if that is missing, or its config is."""
+    if not (folder / genai.CONFIG_FILE).is_file():
+        return None
+    try:
+        new, seconds = child.open(genai.__name__, folder).call("generate", prompt, count)
+    except Missing:
+        return None
+    return new, seconds
 
 
 def _are_likeliest(decoder: Decoder, prompt: list[int], new: list[int]) -> bool:

@@ -32,6 +32,6 @@ class Generation:
     family: str
     caches: int  # the number of layers that have keys and values of their own
     context_length: int
-    updates_cache_in_place: bool
+    updates_cache_in_place: bool | None  # None if a file was only checked
     continuation: Continuation | None = None  # None with --no-verify, and after a mismatch
     quality: Quality | None = None  # None in float32

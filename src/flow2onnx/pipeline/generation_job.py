@@ -69,7 +69,7 @@ class TextGeneration(Conversion):
         self.passes = [*self.passes[:after], Pass("derive the step", self._derive), *self.passes[after:]]
         self._layers: Layers
         self._inputs_of_step: Inputs
-        self._is_cache_in_place = False
+        self._is_cache_in_place: bool | None = None
         # These are set on the way if the precision is lowered.
         self._judged_texts: Array | None = None
         self._float32_verdict: Verdict | None = None

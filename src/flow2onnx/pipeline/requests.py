@@ -26,6 +26,7 @@ from flow2onnx.pipeline.output_paths import check_output_paths, default_name, fi
 from flow2onnx.pipeline.report import Report
 from flow2onnx.readers.formats import FORMATS
 from flow2onnx.source.graph import SourceModel
+from flow2onnx.writer.model_folder import MODEL_FILE
 
 
 def convert(model: Source | SourceModel, request: Request, progress: Progress = no_progress) -> Report:
@@ -64,7 +65,6 @@ def _convert_language_model(
 ) -> Report:
     """Convert a model for `--task text-generation`, whose output is a folder."""
     from flow2onnx.pipeline import generation_runs
-    from flow2onnx.writer.model_folder import MODEL_FILE
 
     name = default_name(model.path) if isinstance(model, Source) else MODEL_FILE
     folder = Path(request.get("output") or name.removesuffix(".onnx") + "-onnx")
@@ -94,6 +94,8 @@ def verify(model: Source, file: Path, request: Request, progress: Progress = no_
     """
     from flow2onnx.pipeline.provenance import RecordedConversion
 
+    if (file / MODEL_FILE).is_file():  # a folder for text generation
+        file /= MODEL_FILE
     if not file.is_file():
         raise ModelError(f"{file} is no file: name the ONNX file to check with --onnx")
     recorded = RecordedConversion.of_file(file)

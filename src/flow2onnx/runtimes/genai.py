@@ -9,6 +9,7 @@ import numpy as np
 from flow2onnx.runtimes.errors import import_runtime
 
 NAME = "onnxruntime-genai"
+CONFIG_FILE = "genai_config.json"
 
 
 def library() -> Any:

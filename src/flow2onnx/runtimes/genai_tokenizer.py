@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from flow2onnx.runtimes.genai import library
+from flow2onnx.runtimes.genai import CONFIG_FILE, library
 
 # The least that the library asks of a folder before it loads the tokenizer there.
-LEAST_CONFIG = {"genai_config.json": json.dumps({"model": {"type": "decoder", "context_length": 1}}).encode()}
+LEAST_CONFIG = {CONFIG_FILE: json.dumps({"model": {"type": "decoder", "context_length": 1}}).encode()}
 
 
 class Runner:
