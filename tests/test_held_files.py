@@ -132,7 +132,10 @@ def test_converting_over_an_earlier_output_and_its_test_data():
     succeed(save("second.pb", -TABLE), *flags, "--target", "openvino")
 
 
-def test_generating_over_an_earlier_folder_with_a_lower_precision(every_model_is_large):
+def test_generating_over_an_earlier_folder_with_a_lower_precision(monkeypatch):
+    monkeypatch.setattr(
+        "flow2onnx.writer.LARGEST_FILE", 20_000
+    )  # room for the graph, but not for its weights
     generate_folder(decoder(layers=1))
     assert (
         generate_folder(decoder(layers=1), precision="int8-weights", verify=True).verdict.status == "verified"
