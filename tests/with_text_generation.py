@@ -82,6 +82,10 @@ def test_a_preset_becomes_a_verified_folder_that_generates_the_source_s_tokens_i
         assert new == whole_logits(model, np.array([prompt + new[:-1]]))[0, -6:].argmax(-1).tolist()
 
     assert run("preset", "--onnx", "out", "--require-verified", command=verify.COMMAND).code == 0
+    spec = Path("out/tokenizer.json")
+    spec.write_text(json.dumps(json.loads(spec.read_text()) | {"post_processor": None}))
+    ended = run("preset", "--onnx", "out", command=verify.COMMAND)
+    assert ended.code == 3 and "tokenizer.json encodes" in ended.err
     model.backbone.layer_norm.scale.assign_add(np.full(32, 0.01))
     model.save_to_preset("preset")
     ended = run("preset", "--onnx", "out/model.onnx", "--rtol", "1e-4", command=verify.COMMAND)

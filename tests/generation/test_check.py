@@ -1,5 +1,7 @@
 """The check of a step sees what only padding or a long text shows, and holds a precision to its budget."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,9 +9,19 @@ from commands import scratch  # noqa: F401
 from flow2onnx.errors import UsageError
 from flow2onnx.generation import step
 from flow2onnx.generation.texts import users_texts
+from flow2onnx.options import Options, Precision, Verification, no_progress
+from flow2onnx.pipeline import generation_runs
 from flow2onnx.precision.measurement import LogitErrors
 from flow2onnx.source.language_model import LanguageModel
-from tiny_decoders import VOCABULARY, decoder, generate_folder, logits_by_piece, logits_of, windowed
+from tiny_decoders import (
+    VOCABULARY,
+    decoder,
+    generate_folder,
+    logits_by_piece,
+    logits_of,
+    source_of,
+    windowed,
+)
 
 IDS = np.random.default_rng(1).integers(VOCABULARY, size=(20, 30))
 
@@ -26,6 +38,17 @@ def test_a_window_that_is_one_token_too_long_is_a_mismatch():
     assert report.verdict.status == "mismatch"
     assert "a text of 68 tokens" in report.verdict.reason
     assert report.result.files[0].parent.name == "mismatch"
+
+
+def test_a_lowered_file_is_checked_past_its_window_too():
+    generate_folder(decoder(windowed(70), layers=1), precision="float16", min_snr=50)
+    longer = source_of(decoder(windowed(100), layers=1))
+    options = Options(precision=Precision("float16", 50, None, is_plotted=False))
+    report = generation_runs.verify(
+        longer, Path("out/model.onnx"), options, Verification(), no_progress, needs_real_samples=False
+    )
+    assert report.generation.quality.decibels > 50  # which texts of 64 tokens cannot tell
+    assert report.verdict.status == "mismatch" and "a text of 108 tokens" in report.verdict.reason
 
 
 def test_a_step_that_ignores_its_mask_is_a_mismatch(monkeypatch):
@@ -55,6 +78,11 @@ def test_each_precision_meets_its_budget_and_other_texts_give_a_like_figure(prec
     report = generate_folder(model, precision=precision, min_snr=budget, verify=True, **form, **samples)
     assert report.verdict.status == "verified" and report.precision.lowered_layers
     ids = np.random.default_rng(2).integers(VOCABULARY, size=(4, 16))
+    for place in range(
+        1, 1 if samples else 16
+    ):  # the model writes other texts than those that are drawn evenly
+        logits = logits_of(model, ids[:, :place])[:, -1]
+        ids[:, place] = (logits + np.random.default_rng(place).gumbel(size=logits.shape)).argmax(axis=1)
     actual = centred(np.concatenate(logits_by_piece(ids, np.ones_like(ids), range(1, 17)), axis=1))
     expected = centred(logits_of(model, ids))
     decibels = 10 * np.log10(np.square(expected).sum() / np.square(actual - expected).sum())
@@ -84,3 +112,12 @@ def test_the_figure_of_logits_is_the_worst_text_s_and_ignores_an_offset():
 def test_samples_that_are_no_texts_are_refused(samples, message):
     with pytest.raises(UsageError, match=message):
         users_texts(samples, LanguageModel("Tiny", VOCABULARY, None), None)
+
+
+def test_padding_in_the_samples_is_no_text():
+    samples = {
+        "token_ids": np.pad(IDS + 1, [(0, 0), (0, 99)]),
+        "padding_mask": np.pad(IDS >= 0, [(0, 0), (0, 99)]),
+    }
+    texts = users_texts(samples, LanguageModel("Tiny", VOCABULARY + 1, None), None)
+    assert texts.shape == (16, 37) and texts.all()

@@ -151,6 +151,16 @@ def test_a_window_too_long_to_look_at_limits_the_context(monkeypatch):
         logits_by_piece(IDS, np.ones_like(IDS), [12, 13])
 
 
+def test_a_stored_mask_limits_the_context_and_a_mask_s_number_does_not():
+    stored = np.tri(12, dtype=bool)
+    generate_folder(
+        decoder(lambda scores, n: tf.where(tf.slice(stored, [0, 0], [n, n]), scores, -1e9), layers=1)
+    )
+    assert genai_config()["model"]["context_length"] == 12
+    generate_folder(decoder(lambda scores, n: scores + as_floats(distances(n) < 0) * -1e4, layers=1))
+    assert genai_config()["model"]["context_length"] == 32768
+
+
 def masked_by(is_visible):
     return lambda scores, length: tf.where(is_visible(distances(length)), scores, -1e9)
 

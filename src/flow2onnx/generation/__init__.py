@@ -18,5 +18,9 @@ the angles of a rotary embedding, depend on a token's position. Only those two h
 
     decoding     runs a step through its cache, in any runtime
     check        compares that with the source
+    quality      measures a lower precision through the cache
+    continuation has the folder write a few tokens
+    folder_check gives the verdict from these three, and from the tokenizer
+    figures      what the report tells
     texts        the texts on which a lower precision is calibrated and measured
 """

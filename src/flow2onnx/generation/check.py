@@ -17,12 +17,14 @@ import numpy as np
 from flow2onnx.generation.decoding import Decoder, padded
 from flow2onnx.generation.interface import Inputs, Layers
 from flow2onnx.options import Progress, Verification
+from flow2onnx.precision.measurement import centred
 from flow2onnx.runtimes import Array, Run
 from flow2onnx.runtimes.errors import Missing, RunError, Stopped
 from flow2onnx.runtimes.file_runtime import ONNXRUNTIME
 from flow2onnx.source.graph import SourceModel
 from flow2onnx.source.language_model import INPUT_IDS, LOGITS
 from flow2onnx.verify import Status, Verdict
+from flow2onnx.verify.compare.agreement import Agreement
 from flow2onnx.verify.compare.rounding_noise import RoundingNoise
 from flow2onnx.verify.models.reference import Reference, describe_source
 from flow2onnx.verify.models.target_file import Rejected, TargetFile
@@ -81,13 +83,22 @@ class StepCheck:
     """Some texts and the source's logits for them, against which any number of files can be checked."""
 
     def __init__(
-        self, source: SourceModel, layers: Layers, settings: Verification, tokens: Array | None
+        self,
+        source: SourceModel,
+        layers: Layers,
+        settings: Verification,
+        tokens: Array | None,
+        least_decibels: float | None = None,
     ) -> None:
-        """`tokens` are the user's, from which the texts are made. Without them, ids are drawn at random."""
+        """The texts are made of `tokens`, or else of ids that are drawn at random.
+
+        With `least_decibels`, the file is held to that ratio of signal to error, and not to the tolerances.
+        """
+        self._least_decibels = least_decibels
         assert source.language_model
         self._source, self._model, self._settings = source, source.language_model, settings
         self._window = window = layers.longest_window or 0
-        most = layers.context_length or sys.maxsize
+        most = layers.most_tokens or sys.maxsize
         random = np.random.default_rng(0)
 
         def ids_of_shape(*shape: int) -> Array:
@@ -104,7 +115,7 @@ class StepCheck:
     def verdict(
         self, file: Path, inputs: Inputs, targets: Sequence[TargetFile], progress: Progress
     ) -> Verdict:
-        """Compare a float32 file with the source, in onnxruntime and in each target's runtime."""
+        """Compare a file with the source, in onnxruntime and in each target's runtime."""
         try:
             cases = self._cases
         except Exception as error:  # this runs the model's own code, which may raise anything
@@ -174,7 +185,14 @@ class StepCheck:
             return [_logits_of(case, run, inputs) for case in self._cases if target.runtime.compares]
 
     def _difference(self, actual: Array, case: _Case) -> Difference:
-        """Return the first comparison with the source that matches, or else the plainest one."""
+        """Compare a case's logits with the source's. A mismatch is told as the plain tolerance shows it."""
+        if self._least_decibels is not None:
+            agreement = Agreement()
+            agreement.add(centred(actual), centred(case.expected))
+            decibels = agreement.decibels
+            return Difference(
+                LOGITS, decibels >= self._least_decibels, 0.0, f"has {decibels:.1f} dB", decibels
+            )
         differences = []
         with ExitStack() as stack:
             for difference in self._comparisons(actual, case, stack):

@@ -17,7 +17,7 @@ class Continuation:
 class Quality:
     """How a file of lower precision predicts the next token, through its cache, beside the source."""
 
-    decibels: float  # of the logits, each less the mean of its token's, which no softmax sees
+    decibels: float  # signal to error, once the mean logit of each position is subtracted
     top1: float  # the share of the tokens after which the same token is the likeliest
     perplexity: float
     source_perplexity: float

@@ -26,7 +26,7 @@ class Layers:
     query_heads: int
     hidden_size: int
     longest_window: int | None  # the most tokens that a layer with a sliding window sees, itself included
-    context_length: int | None  # the most tokens for which the step is right, or None if there is no limit
+    most_tokens: int | None  # the most tokens for which the step is right, or None if there is no limit
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ no cache can follow, as with Phi-3's rescaled angles. The longest text before ei
 context length. The table is then stored up to there, so that a later position is an error.
 """
 
-from bisect import bisect_left
 from typing import NamedTuple
 
 import numpy as np
@@ -22,14 +21,13 @@ from flow2onnx.generation.token_flow import TokenFlow, counts_tokens, no_step
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dims import typical
 from flow2onnx.ir.dtypes import INT64, Array
-from flow2onnx.runtimes.errors import RunError
 
 _TAKES_SIZES = frozenset({"Expand", "Reshape", "Slice", "Split", "Tile"})  # in all inputs but the first
 _LONGEST_PROBE = 2**17 + 8  # tokens
 
 
 class _Table(NamedTuple):
-    """A tensor of the length that meets the tokens."""
+    """A length-dependent tensor that a node combines with the tokens."""
 
     by_length: ByLength
     axis: int  # of the positions
@@ -43,7 +41,7 @@ def follow_position_ids(b: Builder, flow: TokenFlow) -> int | None:
         (node, index)
         for node in flow.nodes
         for index, value in enumerate(node.inputs)
-        if value in flow.of_length and not _keeps_its_meaning(node, index)
+        if value in flow.of_length and not _is_size_or_mask(node, index)
     ]
     tables: dict[Value, _Table] = {}
     for node, index in uses:
@@ -58,13 +56,14 @@ def follow_position_ids(b: Builder, flow: TokenFlow) -> int | None:
         value, only_row = node[index], tables[node[index]].only_row
         if only_row is None:
             node.set_input(index, _aligned(b, rows[value], value, node))
-        elif node.op in op_kinds.BROADCASTING:  # it may be costly to compute, as from a whole mask
+        elif node.op in op_kinds.BROADCASTING:
+            # All rows are equal. One of them does, and saves computing the table, perhaps from a whole mask.
             node.set_input(index, b.const(only_row))
     return min((table.limit for table in varying.values() if table.limit), default=None)
 
 
-def _keeps_its_meaning(node: Node, index: int) -> bool:
-    """Tell whether an input is no table: the sizes of the new tokens' tensors, or a mask of attention."""
+def _is_size_or_mask(node: Node, index: int) -> bool:
+    """Tell whether an input holds sizes, which stay right for the new tokens, or a mask of attention."""
     return node.op == FUSED_ATTENTION or (node.op in _TAKES_SIZES and index > 0)
 
 
@@ -77,22 +76,12 @@ def _read_table(b: Builder, flow: TokenFlow, value: Value, consumer: Node) -> _T
     by_length = ByLength(b.model, flow, [value])
     (start,) = by_length.arrays(SHORT)
 
-    def rows_at(length: int) -> Array | None:
-        """Return the table for this length, or None if there is none that begins like a short one."""
-        try:
-            (table,) = by_length.arrays(length)
-        except RunError:
-            return None
-        is_whole = table.shape[axis] == length
-        return table if is_whole and np.allclose(table.take(range(SHORT), axis), start, 1e-5, 1e-6) else None
+    def begins_like_a_short_one(arrays: list[Array], length: int) -> bool:
+        (table,) = arrays
+        return table.shape[axis] == length and np.allclose(table.take(range(SHORT), axis), start, 1e-5, 1e-6)
 
-    longest = min(by_length.telling_length, _LONGEST_PROBE)
-    limit = longest if longest < by_length.telling_length else None
-    table = rows_at(longest)
-    if table is None:
-        limit = bisect_left(range(longest), True, SHORT, key=lambda length: rows_at(length) is None) - 1
-        table = rows_at(limit)
-    if table is None or limit == SHORT:
+    (table,), length, limit = by_length.longest(_LONGEST_PROBE, begins_like_a_short_one)
+    if length == SHORT:
         raise no_step("the positions of the first tokens change as the text grows", consumer)
     first_row = table.take([0], axis)
     return _Table(by_length, axis, first_row if (table == first_row).all() else None, limit)

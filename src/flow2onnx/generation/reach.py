@@ -33,7 +33,7 @@ class Reach(NamedTuple):
     limit: int | None  # the longest text for which this is known to hold, or None for any
 
 
-class _Numbers(NamedTuple):
+class _MaskValues(NamedTuple):
     """The masks of a layer for one text."""
 
     is_visible: Array  # [queries, keys]
@@ -48,21 +48,27 @@ def read_reach(model: Model, flow: TokenFlow, node: Node) -> Reach:
     if not flow.of_tokens.isdisjoint(mask.tensor for mask in masks):
         raise no_step("a mask of attention depends on the tokens themselves", node)
     by_length = ByLength(model, flow, [mask.tensor for mask in masks])
-    length = min(by_length.telling_length, _LONGEST_PROBE)
-    long = _numbers(masks, by_length.arrays(length), length)
+    # A mask that is cut from a stored one stops growing at that one's size.
+    is_whole = lambda arrays, length: all(set(array.shape[-2:]) <= {1, length} for array in arrays)
+    arrays, length, limit = by_length.longest(_LONGEST_PROBE, is_whole)
+    long = _mask_values(masks, arrays, length)
     seen = int(long.is_visible[-1].sum())  # by the last token
     slopes: tuple[float, ...] = ()
     if long.added is not None and seen > 1:
         slopes = tuple(((long.added[:, -1, -1] - long.added[:, -1, -seen]) / (seen - 1)).tolist())
-    limit = length if length < by_length.telling_length else None
     reach = Reach(seen if seen < length else None, slopes if any(slopes) else (), limit)
-    if not _has_reach(long, reach) or not _has_reach(_numbers(masks, by_length.arrays(SHORT), SHORT), reach):
+    if not _has_reach(long, reach) or not _has_reach(
+        _mask_values(masks, by_length.arrays(SHORT), SHORT), reach
+    ):
         raise no_step("the masks of attention are not causal, with at most a sliding window and ALiBi", node)
     return reach
 
 
-def _numbers(masks: tuple[Mask, ...], arrays: list[Array], length: int) -> _Numbers:
-    """Split the masks' arrays into the keys that they hide and the numbers that they add to the others."""
+def _mask_values(masks: tuple[Mask, ...], arrays: list[Array], length: int) -> _MaskValues:
+    """Split the masks' arrays into the keys that they hide and the numbers that they add to the others.
+
+    A mask that no reach can stand for adds NaN, so that `_has_reach` fails on it.
+    """
     visibles, biases = [], []
     for mask, array in zip(masks, arrays):
         by_head = array.reshape(-1, *(1, 1, *array.shape)[-2:])
@@ -79,12 +85,12 @@ def _numbers(masks: tuple[Mask, ...], arrays: list[Array], length: int) -> _Numb
             biases.append(np.asarray(added, np.float64))
     is_visible = np.broadcast_to(reduce(np.logical_and, visibles), (length, length))
     if not biases:
-        return _Numbers(is_visible, None)
+        return _MaskValues(is_visible, None)
     total = reduce(np.add, biases)
-    return _Numbers(is_visible, np.broadcast_to(total, (len(total), length, length)))
+    return _MaskValues(is_visible, np.broadcast_to(total, (len(total), length, length)))
 
 
-def _has_reach(numbers: _Numbers, reach: Reach) -> bool:
+def _has_reach(numbers: _MaskValues, reach: Reach) -> bool:
     """Tell whether masks have this reach. What they add to all scores of a query alike changes no softmax."""
     length = len(numbers.is_visible)
     in_reach = np.tri(length, dtype=bool) & ~np.tri(length, k=-(reach.window or length), dtype=bool)

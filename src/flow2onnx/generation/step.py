@@ -35,7 +35,8 @@ def derive_step(b: Builder) -> Layers:
         raise no_step("it has no layer of attention")
     reaches = _reaches(b, flow, layers)
     for node in model.graph.nodes:
-        if is_check(node) and node[0] in flow.of_length:  # it is about whole texts, as their longest length
+        # A check of the whole text's length makes no sense in the step, which sees only the new tokens.
+        if is_check(node) and node[0] in flow.of_length:
             detach(node)
 
     (ids,) = model.graph.inputs
@@ -57,7 +58,7 @@ def derive_step(b: Builder) -> Layers:
         query_heads=typical(layers[0].output.shape[HEADS]),
         hidden_size=_hidden_size(flow),
         longest_window=max((reach.window for reach in reaches if reach.window), default=None),
-        context_length=min(filter(None, limits), default=None),
+        most_tokens=min(filter(None, limits), default=None),
     )
 
 

@@ -20,6 +20,7 @@ from flow2onnx.verify.samples.sample_files import list_files, opened
 _TEXTS, _LENGTH = 32, 64
 _FEWEST_TEXTS, _SHORTEST = 16, 8  # with fewer texts, none would be left to judge on
 _CHARACTERS_PER_TEXT = 32 * _LENGTH  # of a long file, only so much is tokenized for each text
+_MASKS = ("padding_mask", "attention_mask")
 _ARRAY_SUFFIXES = (".npy", ".npz")
 
 
@@ -58,14 +59,18 @@ def _ids_of_file(path: Path, tokenizer: Tokenizer) -> Array:
 
 
 def _ids_of_arrays(given: SampleInputs) -> Array:
-    """Return the ids in all the sample files, one after another."""
+    """Return the ids in all the sample files, one after another, and without any that a mask hides."""
     found = []
     for file in list_files(given):
         with opened(file) as arrays:
             names = [name for name in arrays if name in (INPUT_IDS, "token_ids") or len(arrays) == 1]
             if not names:
                 raise UsageError(f"the sample inputs have {', '.join(arrays)}: call the ids {INPUT_IDS}")
-            found.append(arrays[names[0]].read().ravel())
+            ids = arrays[names[0]].read()
+            masks = [arrays[name].read() for name in _MASKS if name in arrays]
+            if masks and masks[0].shape != ids.shape:
+                raise UsageError("the mask of the sample inputs must have the shape of their ids")
+            found.append(ids[masks[0] != 0] if masks else ids.ravel())
     return np.concatenate(found)
 
 

@@ -1,7 +1,7 @@
 """Which tensors of the whole call depend on the tokens, and whether each token is computed by itself.
 
-A tensor is *of the tokens* if it depends on their ids. It is *of the length* if it depends only on the shape
-of the ids, as a causal mask or a table of positions does. All others follow from the weights alone.
+A tensor is *token-dependent* if it depends on the ids. It is *length-dependent* if it depends only on their
+shape, as a causal mask or a table of positions does. All others follow from the weights alone.
 """
 
 from flow2onnx.builder import op_kinds
@@ -73,7 +73,10 @@ class TokenFlow:
         """
         for node in self.nodes:
             if sum(map(counts_tokens, node.output.known_shape or ())) > 1:
-                raise no_step("attention is more than a masked softmax, as it is with sinks", node)
+                reason = (
+                    "scores of tokens against tokens go through more than a masked softmax, such as sinks"
+                )
+                raise no_step(reason, node)
             if not all(map(_has_an_entry_per_token, node.outputs)) or not self._keeps_tokens_apart(node):
                 op = node.origin.op or node.op
                 raise no_step(f"a {op} may mix the tokens, and only plain attention has a cache", node)

@@ -19,31 +19,28 @@ from flow2onnx.builder import Builder
 from flow2onnx.builder.clone import Clone
 from flow2onnx.errors import UnsupportedError
 from flow2onnx.formulas.attention import HEADS, SIZE
-from flow2onnx.generation.check import REFERENCE, StepCheck
-from flow2onnx.generation.continuation import continue_a_prompt
 from flow2onnx.generation.decoding import feed_for
-from flow2onnx.generation.figures import Continuation, Generation, Quality
+from flow2onnx.generation.figures import Generation
+from flow2onnx.generation.folder_check import Budget, FolderCheck
 from flow2onnx.generation.interface import KEPT_TOKENS, Inputs, Layers
 from flow2onnx.generation.last_tokens import keep_last_tokens, pick_tokens
-from flow2onnx.generation.quality import measure_quality
 from flow2onnx.generation.step import derive_step
 from flow2onnx.generation.texts import users_texts, written_texts
 from flow2onnx.ir import Model
 from flow2onnx.optimizer import FUSE_ROTATIONS, Pass
-from flow2onnx.options import Options, Progress, Verification
+from flow2onnx.options import Options, Precision, Progress, Verification
 from flow2onnx.pipeline.jobs import Conversion
 from flow2onnx.pipeline.report import Report
 from flow2onnx.precision.baseline import Baseline
 from flow2onnx.precision.stage import Lowering
 from flow2onnx.runtimes import Array, Arrays
-from flow2onnx.runtimes.errors import RunError, Stopped
+from flow2onnx.runtimes.errors import RunError
 from flow2onnx.runtimes.file_runtime import ONNXRUNTIME
 from flow2onnx.source.graph import SourceModel
 from flow2onnx.source.language_model import LOGITS
 from flow2onnx.targets.onnxruntime.group_query_attention import GROUP_QUERY_ATTENTION
 from flow2onnx.targets.target import StepForm
 from flow2onnx.verify import Replay, Status, Verdict
-from flow2onnx.verify.verdict import Difference
 from flow2onnx.writer.generation_configs import DecoderDescription, config_files
 
 if TYPE_CHECKING:
@@ -52,6 +49,7 @@ if TYPE_CHECKING:
 
 # What the configs state if neither the graph nor the model's files set a limit.
 _USUAL_CONTEXT_LENGTH = 32768
+_JUDGED_ONE_IN = 4  # of the sample texts, when a file is checked again
 
 
 class TextGeneration(Conversion):
@@ -71,12 +69,10 @@ class TextGeneration(Conversion):
         self._inputs_of_step: Inputs
         self._is_cache_in_place: bool | None = None
         # These are set on the way if the precision is lowered.
-        self._judged_texts: Array | None = None
+        self._texts_of_search: Array
+        self._budget: Budget | None = None  # with None, the file is held to the tolerances
         self._float32_verdict: Verdict | None = None
         self._verdict_of_search: Verdict | None = None
-        # These are set by the check.
-        self._continuation: Continuation | None = None
-        self._quality: Quality | None = None
 
     def _derive(self, b: Builder) -> None:
         self._layers = derive_step(b)
@@ -89,7 +85,7 @@ class TextGeneration(Conversion):
     @property
     def context_length(self) -> int:
         """The most tokens that the configs allow a text to have."""
-        limits = [self._layers.context_length, self._model.context_length]
+        limits = [self._layers.most_tokens, self._model.trained_length]
         return min(filter(None, limits), default=_USUAL_CONTEXT_LENGTH)
 
     @property
@@ -131,8 +127,8 @@ class TextGeneration(Conversion):
             len(self._inputs_of_step.empty_caches) // 2,
             self.context_length,
             self._is_cache_in_place,
-            self._continuation,
-            self._quality,
+            self._folder_check.continuation if self.verification else None,
+            self._folder_check.quality if self.verification else None,
         )
         return replace(super().report(verdict), generation=generation)
 
@@ -147,9 +143,9 @@ class TextGeneration(Conversion):
                 self.finish(plain)
                 file = replay.write_trial(plain, Path(folder), self.target).path
                 if self.verification:
-                    self._float32_verdict = self._check.verdict(file, self._inputs_of_step, (), progress)
+                    self._float32_verdict = self._folder_check.of_float32_step(file, texts, (), progress)
                 texts = self._texts_for(file, progress)
-        self._judged_texts = texts
+        self._texts_of_search = texts
         feeds = [self._feed_of_all_logits(b, text[None]) for text in texts]
         one_token = self._feed_of_all_logits(b, texts[:1, :1])
         baseline = Baseline(None, self.boundary, replay, None, logits=LOGITS, timed_feed=one_token)
@@ -159,22 +155,24 @@ class TextGeneration(Conversion):
         super().settle_precision(lowered)
         self._verdict_of_search = lowered.verdict
         if lowered.evidence is None:
-            self._judged_texts = None
             return lowered
-        assert self._judged_texts is not None
-        self._judged_texts = self._judged_texts[list(lowered.judged)]
+        assert self.options.precision
         are_generated = self._users_texts is None
+        self._budget = Budget(
+            self.options.precision, self._texts_of_search[list(lowered.judged)], are_generated
+        )
         return lowered._replace(evidence=replace(lowered.evidence, samples_are_generated=are_generated))
 
-    def hold_to_budget(self, file: Path, progress: Progress) -> None:
-        """Have `verify` hold a file that was written earlier to the budget, and not to the tolerances."""
-        self._judged_texts = self._texts_for(file, progress)[::4]
+    def choose_texts_for_budget(self, precision: Precision, file: Path, progress: Progress) -> None:
+        """Have `verify` hold a file that was written earlier to its budget."""
+        texts = self._texts_for(file, progress)[::_JUDGED_ONE_IN]
+        self._budget = Budget(precision, texts, are_generated=self._users_texts is None)
 
     @cached_property
     def _users_texts(self) -> Array | None:
         asked = self.options.precision or self.verification
         given = asked.sample_inputs if asked else None
-        return None if given is None else users_texts(given, self._model, self._layers.context_length)
+        return None if given is None else users_texts(given, self._model, self._layers.most_tokens)
 
     def _texts_for(self, file: Path, progress: Progress) -> Array:
         """Return the user's texts, or else texts that this file writes."""
@@ -195,63 +193,24 @@ class TextGeneration(Conversion):
         return feed
 
     @cached_property
-    def _check(self) -> StepCheck:
+    def _folder_check(self) -> FolderCheck:
         assert self.verification
-        return StepCheck(self.source, self._layers, self.verification, self._users_texts)
+        return FolderCheck(self.source, self._layers, self._inputs_of_step, self.verification)
 
     def verify(
         self, file: Path, replay: Replay | None, targets: Sequence[TargetFile], progress: Progress
     ) -> Verdict:
-        """Check the file through its cache, then its tokenizer, and then the folder in onnxruntime-genai."""
-        if self._judged_texts is None:
-            verdict = self._check.verdict(file, self._inputs_of_step, targets, progress)
+        """Check the step through its cache, and then the rest of its folder."""
+        check = self._folder_check
+        if self._budget is None:
+            verdict = check.of_float32_step(file, self._users_texts, targets, progress)
         else:
-            verdict = self._verdict_on_budget(file, self._judged_texts, progress)
-        if verdict.status != Status.VERIFIED:
-            return verdict
-        if tokenizer := self._model.tokenizer:
-            if tokenizer.difference:
-                return replace(verdict, status=Status.MISMATCH, reason=tokenizer.difference)
-            reason = f"{verdict.reason}; the tokenizer agrees on {tokenizer.checked_texts} awkward texts"
-            verdict = replace(verdict, reason=reason) if tokenizer.checked_texts else verdict
-        progress("generating")
-        try:
-            self._continuation = continue_a_prompt(
-                file, self._inputs_of_step, self._model, self.context_length
-            )
-        except Stopped as error:
-            return replace(verdict, notes=(*verdict.notes, f"no text was generated: {error}"))
-        except RunError as error:
-            return replace(verdict, status=Status.MISMATCH, reason=f"the folder does not generate: {error}")
-        return verdict
-
-    def _verdict_on_budget(self, file: Path, texts: Array, progress: Progress) -> Verdict:
-        """Measure a file of lower precision through its cache, and hold it to the budget."""
-        precision = self.options.precision
-        assert precision
-        for earlier in (self._float32_verdict, self._verdict_of_search):
-            if earlier and earlier.status != Status.VERIFIED:
-                return earlier
-        try:
-            with ONNXRUNTIME.child() as child:
-                run = ONNXRUNTIME.open(child, file).run
-                are_generated = self._users_texts is None
-                quality = measure_quality(
-                    run, self._inputs_of_step, self._model, texts, are_generated, progress
+            for earlier in (self._float32_verdict, self._verdict_of_search):
+                if earlier and earlier.status != Status.VERIFIED:
+                    return earlier
+            verdict = check.of_lowered_step(file, self._budget, targets, progress)
+            if self._float32_verdict:
+                verdict = replace(
+                    verdict, reason=f"{verdict.reason}; in float32, {self._float32_verdict.reason}"
                 )
-        except RunError as error:
-            status = Status.NOT_VERIFIED if isinstance(error, Stopped) else Status.MISMATCH
-            return Verdict(status, f"onnxruntime has not run the file through its cache: {error}")
-        self._quality = quality
-        is_met = quality.decibels >= precision.budget
-        figure = f"{quality.decibels:.1f} dB"
-        reason = (
-            f"{precision.name} {'meets' if is_met else 'misses'} --min-snr {precision.budget:g} against"
-            f" {REFERENCE}, with {figure} through the cache"
-        )
-        if self._float32_verdict:
-            reason += f"; in float32, {self._float32_verdict.reason}"
-        difference = Difference(LOGITS, is_met, None, figure, quality.decibels, quality.top1)
-        return Verdict(
-            Status.VERIFIED if is_met else Status.MISMATCH, reason, REFERENCE, len(texts), (difference,)
-        )
+        return check.with_the_rest(verdict, file, self.context_length, progress)

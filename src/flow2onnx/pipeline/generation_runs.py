@@ -15,6 +15,7 @@ from flow2onnx.readers.formats import files_of_model
 from flow2onnx.source.graph import SourceModel
 from flow2onnx.targets import target_for
 from flow2onnx.targets.checking import file_runtimes
+from flow2onnx.verify import Status
 from flow2onnx.verify.models.target_file import target_files
 from flow2onnx.writer import Draft
 from flow2onnx.writer.model_folder import ModelFolder, model_folder
@@ -64,16 +65,29 @@ def convert(
 
 
 def verify(
-    source: SourceModel, file: Path, options: Options, verification: Verification | None, progress: Progress
+    source: SourceModel,
+    file: Path,
+    options: Options,
+    verification: Verification | None,
+    progress: Progress,
+    *,
+    needs_real_samples: bool,
 ) -> Report:
     """Check the step in a folder against its source, within the budget of `options` if they have one.
 
     The step is derived again, since the check must know the model's windows and its context length.
+    `needs_real_samples` is for a file that was fitted to the user's text, and may miss its budget on another.
     """
     with TextGeneration(source, options, verification) as job:
         stages.run_stages(Bundle([Part.of(job)], progress), last=stages.optimize)
         progress("verifying")
         if options.precision:
-            job.hold_to_budget(file, progress)
+            job.choose_texts_for_budget(options.precision, file, progress)
         verdict = job.verify(file, None, target_files(file_runtimes(job.target), file), progress)
-        return replace(job.report(verdict), files_read=[*job.files, file])
+        report = replace(job.report(verdict), files_read=[*job.files, file])
+    quality = report.generation.quality if report.generation else None
+    is_missed = quality and options.precision and quality.decibels < options.precision.budget
+    if needs_real_samples and quality and quality.texts_are_generated and is_missed:
+        reason = f"the file was fitted to your text, so pass --sample-inputs; on its own, {verdict.reason}"
+        return replace(report, verdict=replace(verdict, status=Status.NOT_VERIFIED, reason=reason))
+    return report

@@ -105,15 +105,17 @@ def verify(model: Source, file: Path, request: Request, progress: Progress = no_
     check_output_paths(request, None, [*files_of([source.original]), file])
     options, verification = build_options(request), build_verification(request)
     fingerprint_notes = recorded.notes_on(source.original)  # empty unless the file is from another source
+    needs_real_samples = recorded.had_user_samples and not fingerprint_notes
     if source.language_model:
         from flow2onnx.pipeline import generation_runs
 
         options = replace(options, precision=budget)
-        report = generation_runs.verify(source, file, options, verification, progress)
+        report = generation_runs.verify(
+            source, file, options, verification, progress, needs_real_samples=needs_real_samples
+        )
     elif budget:
         from flow2onnx.pipeline.budget_check import verify_within_budget
 
-        needs_real_samples = recorded.had_user_samples and not fingerprint_notes
         report = verify_within_budget(
             source, file, options, verification, budget, progress, needs_real_samples=needs_real_samples
         )

@@ -10,6 +10,7 @@
     measurement     defines the figure and its uncertainty
     masks, growth   read from the graph what no sample shows: which elements are no signal, and which tensors
                     can outgrow the samples
+    common_rows     takes what the rows of an embedding have in common out of its blocks
     shared_weights  keeps a weight of several signatures in one form
 
 Only `stage`, `judging`, `finished_file`, `plot` and the plain data of `evidence` are used from outside.

@@ -13,6 +13,7 @@ from flow2onnx.formulas.blocks import BlockForms, Blocks, DequantizedBlocks
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import FLOAT32, Array
 from flow2onnx.precision.block_rounding import in_blocks
+from flow2onnx.precision.common_rows import common_part
 from flow2onnx.precision.growth import NO_GROWTH, Growth
 from flow2onnx.precision.product_inputs import watch_inputs
 from flow2onnx.precision.scheme import Remedy, rewritten
@@ -22,8 +23,6 @@ from flow2onnx.runtimes import Arrays
 from flow2onnx.targets import Target
 
 _ERROR_IN_8_BITS = 1 / 256  # the power of a layer's error in 8 bits, as a share of that in 4 bits
-# An embedding's mean row is stored apart if it has this share of a row's power, and there are so many rows.
-_LEAST_SHARE_OF_MEAN, _FEWEST_ROWS = 0.1, 64
 
 
 def block_forms_of(target: Target) -> BlockForms:
@@ -81,7 +80,7 @@ class Int4Weights(SchemeByWeight):
         ]
         self._tied = {weight for node, weight in uses if node not in self.products}
         tables = {weight for node, weight in uses if picks_rows(node)}
-        self._mean_rows = {weight: row for weight in tables if (row := _mean_row(weight.rows())) is not None}
+        self._common = {weight: part for weight in tables if (part := common_part(weight.rows()))}
         readers = Counter(weight for node, weight in uses if not picks_rows(node))
         # Only a weight that one product alone reads is rounded to suit that product's input. The lookup of a
         # tied embedding does not count, as most of that weight's error comes from the logits.
@@ -140,43 +139,32 @@ class Int4Weights(SchemeByWeight):
         blocks = {
             index: self._in_blocks(each, 8 if layer in in_8_bits else 4) for index, each in weights.items()
         }
-        means = {index: self._mean_rows.get(weight) for index, weight in weights.items()}
+        common = {index: self._common[each] for index, each in weights.items() if each in self._common}
         if layer in self.products:
             y = forms.product(b, node[0], blocks[1], is_tied=weights[1] in self._tied)
-            return [with_bias(y if means[1] is None else y + node[0] @ means[1][:, None], node)]
+            return [with_bias(y + common[1].product(b, node[0]) if 1 in common else y, node)]
         if picks_rows(layer) and node[1].known_shape is not None:
-            return [_plus(forms.rows(b, node[1], blocks[0]), means[0])]
+            rows = forms.rows(b, node[1], blocks[0])
+            return [rows + common[0].rows(b, node[1]) if 0 in common else rows]
         inputs = list(node.inputs)
         for index, weight in weights.items():
-            inputs[index] = _in_the_shape_of(b, _plus(forms.matrix(b, blocks[index]), means[index]), weight)
+            matrix = forms.matrix(b, blocks[index])
+            if index in common:
+                matrix += common[index].rows(b, b.const(np.arange(len(blocks[index].steps))))
+            inputs[index] = _in_the_shape_of(b, matrix, weight)
         return b.ops(node.op, len(node.outputs), *inputs, **node.attrs)
 
     def _in_blocks(self, weight: Weight, bits: int) -> Blocks:
         if (weight, bits) not in self._blocks:
-            mean = self._mean_rows.get(weight)
+            common = self._common.get(weight)
             self._blocks[weight, bits] = in_blocks(
-                weight.rows() if mean is None else weight.rows() - mean,
+                common.taken_from(weight.rows()) if common else weight.rows(),
                 bits,
                 self._seen.get(weight),
                 has_signed_scales=self._has_signed_scales,
                 name=weight.constant.name,
             )
         return self._blocks[weight, bits]
-
-
-def _mean_row(table: Array) -> Array | None:
-    """Return the mean of an embedding's rows, if it is worth storing apart from the blocks.
-
-    In a trained language model the rows have much in common, and a few columns are large in all of them.
-    Those would take up the range of each block. Without the mean, SmolLM2's embedding has 4 dB less error.
-    """
-    mean: Array = table.mean(axis=0, dtype=np.float64).astype(FLOAT32)
-    power = np.einsum("ij,ij->", table, table) / len(table)
-    return mean if len(table) >= _FEWEST_ROWS and mean @ mean > _LEAST_SHARE_OF_MEAN * power else None
-
-
-def _plus(rows: Value, mean: Array | None) -> Value:
-    return rows if mean is None else rows + mean
 
 
 def _in_the_shape_of(b: Builder, rows: Value, weight: Weight) -> Value:

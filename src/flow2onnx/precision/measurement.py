@@ -200,7 +200,7 @@ class LogitErrors(AmountErrors):
 
 
 def centred(logits: Array) -> Array:
-    """Return logits less the mean of each token's. No softmax sees that, so it is no signal and no error."""
+    """Subtract the mean logit of each position. No softmax sees it, so it is no signal and no error."""
     return np.asarray(logits - logits.mean(axis=-1, keepdims=True))
 
 

@@ -26,7 +26,7 @@ class LanguageModel:
     # the float32 logits of that many tokens at the end of each text.
     last_logits: Callable[[np.ndarray, int], np.ndarray]
     tokenizer: Tokenizer | None = None
-    context_length: int | None = None  # the most tokens that it was trained on, if its files say so
+    trained_length: int | None = None  # the most tokens that it was trained on, if its files say so
 
     @property
     def working_tokenizer(self) -> Tokenizer | None:

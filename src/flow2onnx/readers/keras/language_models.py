@@ -30,7 +30,7 @@ from flow2onnx.source.tokenizer import Tokenizer
 
 _TEXT_INPUTS = {"token_ids", "padding_mask", "position_ids"}
 _CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "n_positions")
-_PROMPT, _STEPS = 10, 2  # the numbers of tokens on which the two calls are compared
+_PROMPT_LENGTH, _STEPS = 10, 2  # the numbers of tokens on which the two calls are compared
 # The two calls disagree if a logit differs by more than this share of the logits' standard deviation. The
 # second is for a model that computes in 16 bits or quantizes its activations.
 _MOST_ROUNDING, _MOST_COARSE_ROUNDING = 1e-3, 0.25
@@ -80,7 +80,7 @@ def read_language_model(
         vocabulary_size=vocabulary_size,
         last_logits=partial(_last_logits, model),
         tokenizer=read_tokenizer() if read_tokenizer else tokenizer_of_model(model),
-        context_length=max(lengths, default=None),
+        trained_length=max(lengths, default=None),
     )
     (ids,) = whole.inputs
     inputs = [replace(ids, shape=DIMS_OF_IDS)]
@@ -140,7 +140,7 @@ def _last_logits(model: Any, ids: np.ndarray, count: int) -> np.ndarray:
 def _refuse_disagreeing_calls(model: Any, vocabulary_size: int) -> None:
     """Refuse a model whose two calls give logits that differ by more than rounding."""
     is_coarse = any(map(_rounds_coarsely, model._flatten_layers()))
-    ids = np.random.default_rng(0).integers(vocabulary_size, size=(1, _PROMPT + _STEPS))
+    ids = np.random.default_rng(0).integers(vocabulary_size, size=(1, _PROMPT_LENGTH + _STEPS))
     name = type(model).__name__
     try:
         whole, cached = _last_logits(model, ids, _STEPS), _cached_logits(model, ids)
@@ -166,12 +166,12 @@ def _cached_logits(model: Any, ids: np.ndarray) -> np.ndarray:
     steps = []
 
     def record_steps(*, next: Any, prompt: Any, cache: Any, **_: Any) -> Any:
-        for end in range(_PROMPT + 1, _PROMPT + _STEPS + 1):
+        for end in range(_PROMPT_LENGTH + 1, _PROMPT_LENGTH + _STEPS + 1):
             logits, _hidden_states, cache = next(prompt, cache, tf.constant(end))
             steps.append(np.asarray(logits, np.float32))
         return prompt
 
-    is_prompt = np.arange(ids.shape[1])[None] < _PROMPT
+    is_prompt = np.arange(ids.shape[1])[None] < _PROMPT_LENGTH
     with _sampling_with(model, record_steps), quiet():
         model.generate_step({"token_ids": tf.constant(ids, tf.int32), "padding_mask": is_prompt}, None)
     return np.stack(steps, axis=1)

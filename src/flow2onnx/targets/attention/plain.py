@@ -17,7 +17,7 @@ from flow2onnx.rewrite import Rewritten, Rules
 from flow2onnx.rewrite.patterns import behind_transposes
 
 write_plain_ops = Rules()
-# Removes the moves that a spelling leaves beside the model's own.
+# Removes the Transposes and Reshapes that a spelling has made redundant.
 tidy_up = Rules(merge_transposes, collapse_reshapes, fuse_products, clean_up, shorten_shape_arithmetic)
 tidy_up.rule("Transpose")(into_reshape)
 

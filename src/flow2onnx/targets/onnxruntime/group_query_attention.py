@@ -6,6 +6,8 @@ as onnxruntime-genai does. All other spellings copy the whole cache on each step
 The op has no mask. It takes the number of tokens of each text, and assumes that they stand at the start of
 the cache, which is wrong for padding on the left. So every text is given the full length, and the step's own
 bias hides the padding. That bias holds the sliding window too, since the op's window would count padding.
+
+Once the cache holds tokens, the op takes several new ones only for a batch of one, and else raises an error.
 """
 
 import math
