@@ -29,7 +29,8 @@ class CommonPart(NamedTuple):
     def taken_from(self, table: Array) -> Array:
         """Return what is left of the table."""
         part = np.outer(self.shares.astype(FLOAT32), self.mean)
-        return np.subtract(table, part, out=part)
+        np.subtract(table, part, out=part)
+        return part
 
     def rows(self, b: Builder, indices: Value) -> Value:
         """Look up rows of this part."""
