@@ -39,3 +39,28 @@ def test_narrow_weights_and_a_larger_kernel(options):
 @pytest.mark.parametrize("options", [{"kernel": 3, "pad": 1}, {"is_read_twice": True}, {"tiny": 1e-30}])
 def test_look_alikes_keep_all_channels(options):
     assert channels_left(20, **options) == 48
+
+
+def separable(b, x, activation, first_bias):
+    """Return the first two layers of a block whose first 16 channels of 32 are dead."""
+    filters = weights(32, 1, 3, 3)
+    filters[:16] = 0
+    x = b.op(activation, b.op("Conv", x, weights(32, 40, 1, 1) / 60, first_bias))
+    return b.op("Relu", b.op("Conv", x, filters, weights(32), group=32))
+
+
+def test_a_nan_that_only_a_dead_channel_has_still_spreads():
+    bias = np.repeat(np.float32([-9, 9]), 16)
+    build = lambda b, x: b.op("Conv", separable(b, x, "Sqrt", bias), weights(8, 32, 1, 1))
+    assert optimized_counts(build, SHAPE)["Conv"] == 3
+
+
+def test_convolutions_do_not_move_into_a_loop():
+    def build(b, x):
+        y = separable(b, x, "Relu", weights(32, seed=1))
+        body = lambda i, total: [None, total + b.reduce("Sum", b.op("Conv", y, weights(8, 32, 1, 1)))]
+        return b.loop(body, [b.const(0.0, np.float32)], count=b.dim(x, 0))[0]
+
+    b = built(build, SHAPE)
+    optimize(b)
+    assert sum(node.op == "Conv" for node in b.model.graph.nodes) >= 2

@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 
+from flow2onnx.builder.builder import END
 from flow2onnx.optimizer import optimize
 from graphs import built, optimized_counts, weights
 
@@ -55,6 +57,26 @@ def test_only_the_picked_row_is_computed(block, pick):
 def test_a_bias_for_each_position_is_picked_too():
     build = lambda b, x: b.gather(feed_forward(b, x) + weights(3, 4), -2, 1)
     assert rows_of_products(build, ["n", 3, 4]) == ["one", "one"]
+
+
+def test_a_slice_may_have_int32_bounds():
+    bounds = [np.array([each], np.int32) for each in (0, 1, 1)]
+    build = lambda b, x: b.op("Slice", feed_forward(b, x), *bounds)
+    assert rows_of_products(build, ["n", 7, 4]) == ["one", "one"]
+
+
+def test_the_picked_range_may_be_empty():
+    build = lambda b, x: b.slice(norm_last(b, x), [4], [5], [1])  # there are 3 steps in the first run
+    assert rows_of_products(build) == ["one", "one"]
+
+
+@pytest.mark.parametrize("steps", [7, "steps"])
+@pytest.mark.parametrize("bounds", [(1, END, 1), (0, -1, 1), (-1, -END, -1)], ids=["1:", ":-1", "::-1"])
+def test_a_slice_that_keeps_most_rows_stays_behind_the_products(bounds, steps):
+    start, end, step = ([each] for each in bounds)
+    b = built(lambda b, x: b.slice(norm_first(b, x), start, end, [1], step), ["n", steps, 4])
+    optimize(b)
+    assert [node for node in b.model.graph.nodes if node.op == "Slice"] == [b.model.graph.outputs[0].node]
 
 
 def test_a_product_does_not_move_into_a_subgraph():

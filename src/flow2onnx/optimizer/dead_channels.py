@@ -1,13 +1,13 @@
 """The rule that removes the channels of a separable convolution that training or pruning has switched off.
 
 Weight decay takes whole filters of a depthwise convolution to 0. In MediaPipe's hand landmarks that holds for
-more than half the channels of the last blocks. Such a channel is a constant, and nothing has to compute it.
-Only the depthwise weights are read to find these, and they are few.
+more than half the channels of the last blocks. Such a *dead* channel is a constant, so nothing has to compute
+it. The search costs little, since it reads only the depthwise weights, which are small.
 """
 
 import numpy as np
 
-from flow2onnx.builder import Builder, op_kinds
+from flow2onnx.builder import Builder
 from flow2onnx.ir import Node, Value
 from flow2onnx.ir.dtypes import FLOAT32, Array
 from flow2onnx.optimizer.fusions.pads import has_explicit_pads
@@ -17,7 +17,12 @@ from flow2onnx.rewrite.patterns import constant_parameters, sole
 drop_dead_channels = Rules()
 
 _BLOCK = 16  # kernels work on so many channels at once, and are slower on a count that is no multiple of it
-_ACTIVATIONS = op_kinds.UNARY - {"Cast"}
+# These give a finite result for each finite input. Sqrt or Exp could put a NaN or an infinity into a dead
+# channel alone, and its filter of zeros would pass that on as NaN.
+_ACTIVATIONS = (
+    *("Abs", "Celu", "Clip", "Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Neg", "Relu"),
+    *("Selu", "Sigmoid", "Softplus", "Softsign", "Swish", "Tanh", "ThresholdedRelu"),
+)
 
 
 @drop_dead_channels.rule("Conv")
@@ -26,17 +31,20 @@ def dead_depthwise_filters(b: Builder, node: Node) -> Value | None:
 
     Conv(f(Depthwise(g(Conv(x, A)), D, bias)), B)  ->  the same with fewer channels in A, D and B
 
-    Such a channel holds f(bias) at every pixel, which the last convolution adds to its own bias.
+    Here f and g are activations. A dead channel holds f(bias) at every pixel. So B times that is a constant,
+    which is added to the bias of the last convolution.
     """
     depthwise, after = _behind_activations(node[0])
     if depthwise is None or not _is_depthwise(depthwise) or not _is_dense(node) or not _is_unpadded(node):
         return None
     first, before = _behind_activations(depthwise[0])
-    if first is None or not _is_dense(first):
+    # A convolution in front of a loop is computed once, and must not move into the loop's body.
+    if first is None or first.graph is not node.graph or not _is_dense(first):
         return None
     filters = _array(depthwise[1])
     dead = np.flatnonzero(~filters.reshape(len(filters), -1).any(axis=1))
-    dead = dead[-(len(filters) - len(dead)) % _BLOCK :]  # some stay, to fill the last block
+    live = len(filters) - len(dead)
+    dead = dead[-live % _BLOCK :]  # some stay, so that the number of channels is a multiple of `_BLOCK`
     if not 0 < len(dead) < len(filters):
         return None
     kept = np.setdiff1d(np.arange(len(filters)), dead)
@@ -56,7 +64,10 @@ def dead_depthwise_filters(b: Builder, node: Node) -> Value | None:
 
 
 def _behind_activations(value: Value) -> tuple[Node | None, list[Node]]:
-    """Return the convolution from which only `value` comes, and the activations between them, in order."""
+    """Return the Conv that `value` comes from, and the activations between the two in running order.
+
+    The Conv is None if there is none, or if any tensor on the way has a second consumer.
+    """
     activations: list[Node] = []
     while (node := sole(value, *_ACTIVATIONS)) and constant_parameters(node):
         activations.insert(0, node)
@@ -76,12 +87,13 @@ def _is_dense(conv: Node) -> bool:
 
 
 def _is_depthwise(conv: Node) -> bool:
+    """Tell whether the convolution has one filter for each channel, and more channels than one block."""
     groups = conv.attrs.get("group", 1)
     return bool(groups > _BLOCK and _has_float_weights(conv) and conv[1].shape[:2] == (groups, 1))
 
 
 def _is_unpadded(conv: Node) -> bool:
-    """Tell whether the kernel never reaches past the image, where a constant channel would be 0."""
+    """Tell whether the convolution pads nothing. In padding, a dead channel would be 0, not its constant."""
     if has_explicit_pads(conv):
         return not any(conv.attrs.get("pads", ()))
     return set(conv[1].shape[2:]) == {1}
@@ -102,7 +114,7 @@ def _activated(b: Builder, x: Value, activations: list[Node]) -> Value:
 
 
 def _picked(b: Builder, weights: Value, kept: Array, axis: int) -> Value:
-    """Return these channels of the weights, stored in the type that they have now."""
+    """Return these channels of the weights as float32. Weights in a narrower type stay behind a Cast."""
     constant = _uncast(weights)
     return b.cast(b.const(constant.array().take(kept, axis), name=constant.name), FLOAT32)
 
