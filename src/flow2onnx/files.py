@@ -105,9 +105,9 @@ def temporary_file(name: str, content: bytes) -> Iterator[Path]:
 
 
 def map_content(chunks: Iterable[bytes | memoryview]) -> mmap.mmap:
-    """Write bytes to a file without a name, and map that read-only. The system removes it with the map.
+    """Write bytes to a temporary file without a name, and map that into memory, read-only.
 
-    `release_pages` frees the memory of this map too.
+    The system removes the file when the map is closed. `release_pages` frees the memory of this map too.
     """
     import tempfile
 

@@ -35,7 +35,7 @@ class Blocks(NamedTuple):
     def packed_by(self, b: Builder, pack: Callable[[Array, int], Array]) -> Value:
         """Return `pack(steps, bits)` as a constant of bytes, [rows, blocks, bytes of a block].
 
-        It is lazy, like each other form of the steps, so that no model holds a second copy of them.
+        A large one is computed only when it is read, so that no second copy of the steps stays in memory.
         """
         rows, count, size = self.steps.shape
         shape = rows, count, size * self.bits // 8
@@ -109,7 +109,7 @@ def dequantized(b: Builder, blocks: Blocks, axis: int) -> Value:
 
 
 def _as_matrix(steps: Array, length: int, axis: int) -> Array:
-    """[rows, blocks, block size]  ->  [rows, length] for the axis 1, and its transpose for 0"""
+    """Join each row's blocks into a matrix [rows, length]. Return that for axis 1, its transpose for 0."""
     return np.moveaxis(steps.reshape(len(steps), -1)[:, :length], 1, axis)
 
 
@@ -131,10 +131,10 @@ def _in_halves(steps: Array, bits: int) -> Array:
 
 
 def _dequantized_table(b: Builder, blocks: Blocks) -> Value:
-    """Return the transposed matrix as a DequantizeLinear of `_tables`, with a byte for each step.
+    """Return the transposed matrix as a DequantizeLinear, from the same constants that a lookup reads.
 
-    Runtimes fold the nodes in front of it as they load the file. In floats, their results would take several
-    times the memory of the whole float32 matrix.
+    The nodes in front of it unpack each step into a byte of its own, and runtimes fold them as they load the
+    file. If they unpacked in floats, their results would take several times the memory of the float32 matrix.
     """
     steps, scales = _tables(b, blocks)
     rows, count, size = blocks.steps.shape

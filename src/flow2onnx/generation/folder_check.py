@@ -1,4 +1,7 @@
-"""The verdict on a finished folder: on its step, then on its tokenizer, and then on what it generates."""
+"""Checking a folder for text generation: first its step, then its tokenizer, and then what it generates.
+
+The *step* is the folder's ONNX file. It takes new tokens and the cache of the earlier ones, and gives logits.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,8 +26,8 @@ from flow2onnx.verify import Status, Verdict
 from flow2onnx.verify.models.target_file import TargetFile
 from flow2onnx.verify.verdict import Difference
 
-# The cases with padding and the long text have only a few logits each, whose error varies more than that of
-# whole texts. So they may lie this many dB below the budget.
+# `StepCheck` runs cases such as a padded batch and a long text, and compares only a few logits in each. The
+# error of so few varies more than that of whole texts, so those cases may lie this many dB below the budget.
 _ROOM_FOR_FEW_LOGITS = 6
 
 
@@ -33,11 +36,14 @@ class Budget(NamedTuple):
 
     precision: Precision
     texts: Array  # [texts, length]
-    are_generated: bool
+    are_generated: bool  # whether the texts are our own, since the user gave none
 
 
 class FolderCheck:
-    """Checks the folders of one model. It keeps the figures that the last verdict has measured on the way."""
+    """Checks the folders that were written for one model.
+
+    `quality` and `continuation` hold what the last check has measured and generated, for the report.
+    """
 
     def __init__(self, source: SourceModel, layers: Layers, inputs: Inputs, settings: Verification) -> None:
         assert source.language_model
@@ -56,7 +62,7 @@ class FolderCheck:
     def of_lowered_step(
         self, file: Path, budget: Budget, targets: Sequence[TargetFile], progress: Progress
     ) -> Verdict:
-        """Hold a step of lower precision to its budget on whole texts, and then check it as any other."""
+        """Hold a step of lower precision to its budget, first on whole texts and then in `StepCheck`."""
         precision, texts, are_generated = budget
         try:
             with ONNXRUNTIME.child() as child:

@@ -39,9 +39,9 @@ from flow2onnx.runtimes.errors import RunError
 _RANKING_WORK = 6 * 10**7
 _FEWEST_BATCHES, _MOST_BATCHES = 2, 16
 _USES_OF_AN_INPUT = 64  # a rough count of how often a network touches each element
-_WORK_OF_A_NODE = 5 * 10**4  # to copy it and to load it in onnxruntime
-_WORK_OF_ALL_TRIALS = 6 * 10**9
-_TRIALS_OF_A_LARGE_MODEL = 48  # which it gets even if they take more work
+_WORK_OF_A_NODE = 5 * 10**4  # each trial copies each node and loads it in onnxruntime
+_WORK_OF_ALL_TRIALS = 6 * 10**9  # this limits the number of trials in the ranking
+_TRIALS_OF_A_LARGE_MODEL = 48  # the ranking may always take this many trials, even if they exceed that work
 _CALLS_PER_BATCH = 4  # a model with state gets this many times the calls, as its errors take time to show
 # The error of clipping is estimated from a few extremes and may be too low, so it is multiplied by this.
 _CLIPPING_SAFETY = 4
@@ -49,7 +49,7 @@ _CLIPPING_SAFETY = 4
 _ENOUGH_CALIBRATING = 24
 # With more calibration batches than this, so little is clipped that its error is not estimated.
 _AMPLE_CALIBRATION = 256
-_TRIALS_OF_CLIPPING = 18  # to find the layers that clip
+_TRIALS_OF_CLIPPING = 18  # the ranking by the error of clipping takes about this many trials at most
 
 
 class Choice(NamedTuple):
@@ -103,9 +103,10 @@ class Trials:
     def _fewest_kept(
         self, ranking: Sequence[search.Ranked[Node]], outputs: Sequence[Measurement]
     ) -> tuple[Choice, Choice]:
-        """Return the first variant along the ranking that meets the budget, and the one before it.
+        """Return the variant that meets the budget with the fewest remedies, and that with one remedy less.
 
-        `outputs` were measured with all layers lowered.
+        If none meets the budget, the first is the *last resort*, in which only one heavy layer is still
+        lowered. `outputs` were measured with all layers lowered.
         """
         scheme, with_all_lowered = self.scheme, _least_score(outputs)
         remedies = scheme.remedies(ranking)

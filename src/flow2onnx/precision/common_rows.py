@@ -1,10 +1,11 @@
-"""Storing what the rows of an embedding have in common apart from their blocks of 4 bits.
+"""Taking what the rows of an embedding have in common out of the table, before that is rounded to 4 bits.
 
-In a trained language model the rows point in a like direction, and a few columns are large in nearly all of
-them. Those would take up the range of each block. Without that part, SmolLM2's embedding has 4 dB less error.
+In a trained language model the rows point in a similar direction, and a few columns are large in nearly all
+of them. Those columns would take up the range of each block. So the common part is stored separately in
+floats, and is added back as the model runs. That lowers the error of SmolLM2's embedding by 4 dB.
 
-Each row gets its own share of the mean row. Subtracting the whole mean would harm the rows that are unlike
-it, which in BERT are those of the most frequent tokens.
+A row's common part is its projection on the mean row, which is the mean times that row's *share*. Subtracting
+the whole mean would harm the rows that are unlike it, which in BERT are those of the most frequent tokens.
 """
 
 from typing import NamedTuple
@@ -16,7 +17,8 @@ from flow2onnx.formulas.blocks import float_scales
 from flow2onnx.ir import Value
 from flow2onnx.ir.dtypes import FLOAT16, FLOAT32, Array
 
-# The part is stored apart if the mean has this share of a row's power, and there are so many rows.
+# The common part is taken out only if the squared length of the mean row is above this fraction of the
+# rows' average squared length, and if the table has at least this many rows.
 _LEAST_SHARE_OF_MEAN, _FEWEST_ROWS = 0.1, 64
 
 
@@ -27,7 +29,7 @@ class CommonPart(NamedTuple):
     shares: Array  # [rows], in float16
 
     def taken_from(self, table: Array) -> Array:
-        """Return what is left of the table."""
+        """Return the table minus this part."""
         part = np.outer(self.shares.astype(FLOAT32), self.mean)
         np.subtract(table, part, out=part)
         return part

@@ -14,8 +14,10 @@ from flow2onnx.ir.dtypes import FLOAT32, Array
 from flow2onnx.precision.calibration import Range, has_channels
 from flow2onnx.precision.int8_layers import activations_of, main_node
 
-# A deep channel responds to one kind of object, and goes far beyond its range on one that the samples lack.
-# So the headroom that is left grows from none at the first layer to this factor from the middle layer on.
+# A channel's *room* is the factor by which it could grow before it widens its tensor's range. A part of that,
+# the *headroom*, is left unused. A channel deep in a network responds to one kind of object, and goes far
+# beyond its range on an object that the samples lack. So the headroom grows from a factor of 1 at the first
+# layer to this factor at the middle layer, and stays there.
 _HEADROOM = 8.0
 # A channel is stretched by at most this power of its room, or the weights behind it grow too unequal.
 _STRENGTH = 0.85
@@ -43,11 +45,12 @@ def channel_factors(
 
 
 def _shared_factors(ranges: Mapping[Value, Range], headroom: float) -> Array:
-    """Return the factors for one group of tensors: of two choices, that with less error from rounding.
+    """Return a factor for each channel, which all the tensors of one group share.
 
-    With the first, no tensor's range grows. But the errors of summands reach the outputs alike, so those with
-    the widest range matter most, and a narrow one should not hold them back. With the second choice, each
-    summand and each sum may grow as wide as the widest of them.
+    Two sets of factors are computed, and the one with less error from rounding is returned. With the first,
+    no tensor's range grows. With the second, each summand and each sum may grow as wide as the widest of
+    them. That can pay, since the rounding errors of summands add up, and the widest one has the largest. A
+    narrow summand should therefore not limit the factors.
     """
     summed = {value: each for value, each in ranges.items() if _is_in_a_sum(value)}
     widest = max(map(_width, summed.values()), default=0)
@@ -58,6 +61,7 @@ def _shared_factors(ranges: Mapping[Value, Range], headroom: float) -> Array:
         return np.asarray(np.clip(wanted, 1, _LARGEST_FACTOR), FLOAT32)
 
     def error(factors: Array) -> float:
+        """Estimate the squared error of rounding the summed tensors, after the factors are divided out."""
         return sum(_width(each, factors) ** 2 for each in summed.values()) * float(np.mean(factors**-2))
 
     growths = {value: widest / _width(each) for value, each in summed.items() if _width(each)}

@@ -16,12 +16,16 @@ from flow2onnx.runtimes.file_runtime import ONNXRUNTIME
 
 # int8-weights is not among them, since it computes just as float32 does.
 _TRIED = ("float16", "int8", "int8-dynamic", "int4-weights")
-_FOR_MATRICES = ("int8-dynamic", "int4-weights")  # these only store the weights of any other layer
+# These speed up only matrix products. Of any other layer, they just store the weights in fewer bits.
+_FOR_MATRICES = ("int8-dynamic", "int4-weights")
 _LEAST_GAIN = 1.05  # a file has to be this much faster than float32, or the gain may be the timing's noise
 
 
 def fastest(judge: Judge, prepared: Prepared, watched: Sequence[Value], shared: SharedWeights) -> Lowered:
-    """Return the fastest model that meets the budget, which may be the float32 one, with a table of all."""
+    """Return the fastest model that meets the budget, which may be the float32 one.
+
+    Its `survey` is the table that the user sees, with a row for each precision that was tried.
+    """
     budget, meter = judge.precision.budget, judge.meter
     results = {name: _search(judge.for_precision(name), prepared, watched, shared) for name in _TRIED}
     fit = {name: each for name, each in results.items() if isinstance(each, Found) and _meets(each, budget)}
@@ -38,6 +42,7 @@ def fastest(judge: Judge, prepared: Prepared, watched: Sequence[Value], shared: 
     survey = Survey(chosen, flags, budget, meter.final_runtime.name, candidates)
     if chosen == FLOAT32:
         return Lowered(judge.b, prepared.samples.verdict, survey=survey)
+    # The report gives onnxruntime's latencies, so those from another runtime cannot be used for it.
     known = (latencies[FLOAT32], latencies[chosen]) if meter.final_runtime is ONNXRUNTIME else ()
     return with_verdict(judge.for_precision(chosen), prepared, fit[chosen], known)._replace(survey=survey)
 

@@ -33,7 +33,8 @@ def block_forms_of(target: Target) -> BlockForms:
 class _Simulated(BlockForms):
     """Computes with float32 weights that have the values of the blocks.
 
-    They are lazy, so only the `Probe` that runs them holds them, and they are freed as soon as that is.
+    These weights are computed when they are read. So only the `Probe` that runs the model holds their arrays,
+    and they are freed together with it.
     """
 
     def product(self, b: Builder, x: Value, blocks: Blocks, *, is_tied: bool) -> Value:
@@ -78,6 +79,7 @@ class Int4Weights(SchemeByWeight):
         uses = [
             (node, weight) for node in self.nodes_of(self.layers) for weight in self.weights[node].values()
         ]
+        # A weight is *tied* if an op other than a matrix product reads it, such as an embedding's Gather.
         self._tied = {weight for node, weight in uses if node not in self.products}
         tables = {weight for node, weight in uses if picks_rows(node)}
         self._common = {weight: part for weight in tables if (part := common_part(weight.rows()))}
@@ -168,7 +170,7 @@ class Int4Weights(SchemeByWeight):
 
 
 def _in_the_shape_of(b: Builder, rows: Value, weight: Weight) -> Value:
-    """Undo `Weight.rows`."""
+    """Bring a matrix with a row for each channel back to the weight's shape. This undoes `Weight.rows`."""
     shape = weight.constant.shape
     order = [weight.axis, *(axis for axis in range(len(shape)) if axis != weight.axis)]
     moved = b.op("Reshape", rows, np.array([shape[axis] for axis in order]))

@@ -69,7 +69,7 @@ class Int8(Scheme):
         super().__init__(b)
         self._is_symmetric = target.symmetric_int8
         self._weights_only = Int8Weights(b, target, growth, shared)
-        self._sizes: dict[Value, int] = {}  # of the calibrated tensors, in the first batch
+        self._sizes: dict[Value, int] = {}  # each calibrated tensor's number of elements in the first batch
         self._parameters: dict[Node, tuple[Quantized, Array | None]] = {}
 
         # `_given` holds the products whose weights are shared between signatures, and so quantized already.
@@ -115,6 +115,7 @@ class Int8(Scheme):
     ) -> dict[Value, Seen]:
         """Return the ranges of these tensors, and collect the statistics of each product's input."""
         ranges = Ranges(tensors)
+        # A summand in Relu(x + other) needs no range for the negative values that the Relu hides.
         partners = {x: rectified_with(x) for x in tensors if x in self._results}
         summands = {
             x: other for x, other in partners.items() if other and before_moves(other) in self._results
@@ -270,7 +271,8 @@ def _with_extremes_cut(b: Builder, value: Value, quantization: Quantization) -> 
     """
     factors = np.ones((), FLOAT32) if quantization.factors is None else quantization.factors
     low, high = quantization.tails
-    # A sample is below the range only where a later Relu hides that, so that part of it does not count.
+    # A calibration sample lies below the range only where a later Relu hides that (`_as_far_as_it_counts`).
+    # The Max keeps such a value from being changed by more than one at the end of the range is.
     below = b.op("Relu", -low.threshold / factors - b.op("Max", value, -low.end / factors))
     above = b.op("Relu", value - high.threshold / factors)
     return value + below * low.excess - above * high.excess

@@ -1,9 +1,11 @@
 """The order in which int8's layers go back to float32, if the budget is missed: the cheapest help first.
 
-The layers with the most error are a poor choice, for two reasons. Layers differ a hundredfold in what 8 bits
-save. And a float32 layer between integer ones has *borders*, at which each tensor is converted and changes
-its layout. That can take longer than the layer does. So the order follows the error that goes away for each
-unit of cost, which makes the float32 layers lie together.
+The order follows the error that goes away for each unit of cost. Going by the error alone would be worse, for
+two reasons. Layers differ a hundredfold in the time that 8 bits save. And a float32 layer between integer
+ones has *borders*, at which each tensor is converted and changes its layout. That can take longer than the
+layer does. Counting the borders as a cost makes the float32 layers lie together.
+
+The layers *at* a tensor are the integer layers that compute it or read it in 8 bits.
 
 Costs are estimated from sizes and not timed, so that the same command writes the same file. Their unit is the
 time of one multiplication and addition in float32. The figures come from profiles of onnxruntime on x86.
@@ -19,13 +21,14 @@ from flow2onnx.precision.scheme import Remedy, is_heavy, stored
 from flow2onnx.precision.search import Ranked
 from flow2onnx.precision.weights import channel_axis
 
-_SAVED_SHARE = 0.7  # of a product's time, by an integer kernel
+_SAVED_SHARE = 0.7  # the share of a product's time that an integer kernel saves
 # A kernel that sums over fewer channels than this, such as a depthwise one, is hardly faster on integers.
 _FEW_CHANNELS, _SAVED_WITH_FEW_CHANNELS = 8, 0.1
-_PER_WEIGHT = 8  # three more bytes to read in each run, and to store
-_PER_ELEMENT = 1  # of the tensors of a layer
-_PER_ELEMENT_AT_A_BORDER = 64
-_LEAST_SHARE = 0.1  # a step that removes borders still counts as this share of its layers' cost
+_PER_WEIGHT = 8  # the cost of a weight's three more bytes in float32, which are stored and read in each run
+_PER_ELEMENT = 1  # the cost of holding one element of a layer's inputs or result in float32
+_PER_ELEMENT_AT_A_BORDER = 64  # the cost of converting one element between 8 bits and float32
+# A step that removes borders may save time. Its cost is still taken as at least this share of its layers'.
+_LEAST_SHARE = 0.1
 
 _Step = tuple[Node, ...]  # layers that go back to float32 together
 
@@ -36,7 +39,8 @@ def cheapest_first(
     """Return a remedy for each ranked layer, in the order in which the search should take them.
 
     `tensors` holds what each integer layer reads or gives in 8 bits, and `sizes` their numbers of elements.
-    The least harmful heavy layer comes last, since the search lowers that one in any case.
+    Of the layers that are products or have weights, the one with the least error comes last. The search never
+    takes that remedy, since the file would then gain nothing.
     """
     plan = _Plan(ranking, tensors, sizes)
     last = [layer for layer, _ in ranking if is_heavy(main_node(layer))][-1:]
@@ -46,7 +50,8 @@ def cheapest_first(
 class _Plan:
     """Keeps track of the layers that are still lowered, and of what a further step would gain and cost.
 
-    A tensor is rounded as long as any layer at it is lowered. So a step is one layer, or all at one tensor.
+    A *step* takes layers back to float32. A tensor is rounded as long as any layer at it is lowered, so a
+    step is either a single layer, or all the layers at one tensor.
     """
 
     def __init__(
@@ -77,7 +82,8 @@ class _Plan:
         """Return the error from rounding each tensor, and take it out of the errors of the layers at it.
 
         Each layer was measured alone, with all its tensors rounded. So an error that all the layers at a
-        tensor have is put down to that tensor: with 5 for its maker and 4 for its reader, that is 4.
+        tensor have is put down to that tensor. If the layer that computes it has the error 5, and the one
+        that reads it has 4, then the tensor gets 4, and the layers keep 1 and 0.
         """
 
         def common(value: Value) -> float:
@@ -115,14 +121,17 @@ class _Plan:
         yield from ((layer,) for layer in sparing)
 
     def take(self, step: _Step) -> list[Remedy]:
-        """Keep these layers in float32. The error goes away only with the last of them."""
+        """Mark these layers as float32, and return a remedy for each.
+
+        The last remedy gets the whole error of the step, since a tensor is rounded until all of it is taken.
+        """
         error = self._error_removed(step)
         self._lowered -= set(step)
         self._lowered_at |= self._left_lowered(step)
         return [*(Remedy(layer, 0.0) for layer in step[:-1]), Remedy(step[-1], error)]
 
     def _worth(self, step: _Step) -> float:
-        """Return the error that the step removes, over its cost."""
+        """Return the error that the step removes, divided by its cost, which includes that of new borders."""
         cost = sum(self._costs[layer] for layer in step)
         borders = sum(
             self._border(value, left) - self._border(value, self._lowered_at[value])
@@ -149,7 +158,10 @@ class _Plan:
 
 
 def _cost(layer: Node, tensors: Sequence[Value], sizes: Mapping[Value, int]) -> float:
-    """Estimate how much more a layer costs in float32. One without `tensors` only stores its weights."""
+    """Estimate how much more a layer costs in float32 than lowered.
+
+    A layer without `tensors` computes in float32 either way, and lowering only stores its weights in 8 bits.
+    """
     node = main_node(layer)
     constants = filter(Builder.is_weight, filter(None, map(stored, node.inputs)))
     cost = 1.0 + _PER_WEIGHT * sum(each.array().size for each in constants)

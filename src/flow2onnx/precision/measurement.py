@@ -125,7 +125,7 @@ class AmountErrors:
         if actual is None or actual.shape != expected.shape:  # as when a detector finds one box more
             self._flaw = "has another shape"
             return
-        # In float64 and all at once, the work on a language model's logits would take more memory than it.
+        # This goes part by part. Float64 copies of a language model's logits can be larger than the model.
         found, wanted = actual.reshape(-1), expected.reshape(-1)
         is_masked = np.zeros(wanted.shape, bool) if masked is None else masked.reshape(-1)
         for start in range(0, wanted.size, _ELEMENTS_AT_ONCE):
@@ -263,13 +263,14 @@ def _margin(errors: Array, signals: Array, values: float) -> float:
     chance, so the relative variance is taken to be at least that of normally distributed elements: 2 / values
     for each of the two sums.
 
-    Errors often grow with the values, as those of a small probability do. If one sample of a single score has
-    nearly all the signal, the figure is then that of one error, which can be 20 times too small by luck.
+    The margin is larger if only a few values decide the ratio. Errors often grow with the values, as those of
+    a small probability do. So if an output is a single score, and one sample has nearly all of its signal,
+    the ratio rests on that sample's error alone. By luck, that error can be 20 times smaller than is usual.
     """
     groups, differences = len(errors), errors / errors.sum() - signals / signals.sum()
     variance = max(groups * float(differences.var(ddof=1)), 4 / values)
     deciding_values = values / groups / float(np.square(signals / signals.sum()).sum())
-    # The mean square of a few normal errors, n in all, is below 0.05 ** (2 / n) of its due in 1 case of 20.
+    # In about 1 case of 20, the mean square of n normal errors is below 0.05 ** (2 / n) times their variance.
     by_luck = decibels(0.05) * 2 / deciding_values
     return max(10 * math.log10(1 + _student_95(groups) * math.sqrt(variance)), by_luck)
 

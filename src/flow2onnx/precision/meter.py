@@ -35,7 +35,7 @@ from flow2onnx.writer import Draft
 
 # onnxruntime without its optimizer. It is given a file in which each node rounds its result to float16.
 REAL_ROUNDING = replace(ONNXRUNTIME, name="onnxruntime, with every node rounded", arguments=(False,))
-_MOST_IDLE_BYTES = 2**28  # that a model may take in the child while it is not running
+_MOST_IDLE_BYTES = 2**28  # a child process that holds this much memory is ended after its work
 
 
 def target_runtimes(target: Target, *, compares: bool) -> list[FileRuntime]:
@@ -89,7 +89,8 @@ class Meter:
         self._child.unload()
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
-        # onnxruntime maps external data. It reads a single file whole, in twice the memory and time.
+        # A large model gets external data, which onnxruntime maps into memory. Weights inside the ONNX file
+        # would be read and copied, which takes twice the memory and time.
         is_for_onnxruntime = all(each.module == ONNXRUNTIME.module for each in file_runtimes(self._target))
         external_data = is_for_onnxruntime and weight_bytes(b) >= LARGE_MODEL_BYTES
         rounding = round_after_every_node if rounds else None
@@ -177,7 +178,10 @@ class Meter:
         return None
 
     def latencies(self, paths: Sequence[Path], feed: Arrays, *, to_choose: bool = False) -> list[float]:
-        """Return the milliseconds that each file takes for this feed, on one thread of onnxruntime."""
+        """Return the milliseconds that each file takes for this feed, on one thread of onnxruntime.
+
+        `to_choose` says that the times decide which file is written, so the timing goes on for longer.
+        """
         # Files that take turns are in memory together, so large ones are timed one after the other.
         are_large = any(_size_with_data(path) >= _MOST_IDLE_BYTES for path in paths)
         found = []
@@ -203,7 +207,7 @@ class Meter:
 
 
 def _size_with_data(path: Path) -> int:
-    """Return the bytes of a file that `Meter.write` has written, which has a folder to itself."""
+    """Return the size of a file with its external data. `Meter.write` gives each file its own folder."""
     return sum(file.stat().st_size for file in path.parent.iterdir())
 
 

@@ -1,4 +1,4 @@
-"""What each value of `--precision` needs: of the model, of the samples, and to be measured and shared."""
+"""A table of how the values of `--precision` differ in their checks, their samples and their weights."""
 
 import math
 from collections.abc import Callable
@@ -16,10 +16,11 @@ class Needs(NamedTuple):
 
     # Refuses a model whose opset or target lacks the ops that the precision writes.
     check: Callable[[Builder, Target], None] = lambda *_: None
-    # From so many batches of the user's samples on, the scheme is fitted to some and judged on the others.
+    # If the user gives at least this many batches of samples, the precision is calibrated on some of them and
+    # its error is measured on the others. With fewer, the same batches do both.
     fewest_to_hold_out: float = math.inf
-    # Whether it computes in float16. It is then also measured with each node's result rounded, and it leaves
-    # a weight as it is that the source stores in float16.
+    # Whether it computes in float16. onnxruntime's CPU provider skips some roundings, so it is then also
+    # measured with each node's result rounded. And weights that the source stores in float16 need no change.
     is_float16: bool = False
     # Whether a weight that several signatures share is quantized once for all of them (`shared_weights.py`).
     shares_int8_weights: bool = False

@@ -42,8 +42,8 @@ class Found(NamedTuple):
 
     scheme: Scheme
     choice: Choice
-    draft: Draft  # the lowered model as a file, for as long as the judge is open
-    outputs: Sequence[Measurement]  # those of the choice, under the names that the user knows
+    draft: Draft  # the lowered model as a temporary file, which is removed when the judge is closed
+    outputs: Sequence[Measurement]  # the errors of the chosen variant, under the names that the user knows
     build_failure: str | None  # why a target's runtime rejects the file
 
 

@@ -50,9 +50,12 @@ class Probe:
 
 
 def _without_transposed_weights(b: Builder) -> None:
-    """MatMul(x, Transpose(weight))  ->  FusedMatMul(x, weight, transB=1)
+    """Let each product with a transposed weight, such as a tied embedding, read that weight directly.
 
-    A fed weight is no constant to onnxruntime, so it would copy a tied embedding on every run.
+    MatMul(x, Transpose(weight))  ->  FusedMatMul(x, weight, transB=1)
+
+    A `Probe` feeds the weights as inputs. onnxruntime could therefore not fold the Transpose, and would copy
+    the weight on every run.
     """
     for node in list(b.model.graph.nodes):
         weight = matrix_behind(node) if node.op == "MatMul" and node[1].node else None

@@ -117,7 +117,7 @@ class Samples:
             run = lambda feed: self._plain.run(self._for_the_file(feed))
             states = self._plain.interface.states.values()
             self._files = SampleFiles(given, describe_source(source).specs, run, states)
-        release_pages()  # to make room for the children
+        release_pages()  # to free memory for the child processes that verify
         if baseline.settings:
             first = next(self._files.batches([0])).feed if self._files else None
             check = stack.enter_context(Check(source, replace(baseline.settings, sample_inputs=first)))
@@ -260,7 +260,8 @@ class Samples:
     def _steps_of_the_source(self, run_source: Run) -> Iterator[_Step]:
         """Yield the judged batches with the source's outputs.
 
-        The float32 file runs on the first, and on the others only if it gives more tensors than the source.
+        The float32 file runs on the first batch, which shows the names of its outputs. It runs on the other
+        batches only if it has outputs that the source lacks, such as inner tensors.
         """
         ours: Arrays = {}
         for number, feed, group in zip(self.judged, self._batches(self.judged), self.groups(self.judged)):

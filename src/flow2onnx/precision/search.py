@@ -14,7 +14,7 @@ Layer = TypeVar("Layer")
 Error = Callable[[Collection[Layer]], float]
 
 _GUESSES = 3  # after these the search bisects, so that its length is logarithmic whatever the errors do
-_FIRST_STRIDE = 3
+_FIRST_STRIDE = 3  # how far the count may move in the first step after the guesses, and the factor per step
 _MOST_DECIBELS = 300  # keeps a power finite and above 0
 _PARTS = 3  # into which a run is cut. With this many, the fewest trials single out one layer
 
@@ -51,9 +51,10 @@ def rank(
     shorter ones, again and again, until the runs of several layers together cause at most half of the
     `allowed` error. The layers of such a run share its error evenly.
 
-    A trial takes time in line with the model's size, so a trial for each layer would take its square. The
-    cutting therefore also ends after about `most_trials`. The runs may then still be long, and so each holds
-    layers of only one of the `kinds`, whose errors are likely to be alike.
+    A *trial* is one call of `error_of`. Its time grows with the model's size, so the time for a trial of each
+    layer would grow with the square of that size. The cutting therefore also ends after about `most_trials`.
+    The runs may then still be long. So the layers come in groups, the `kinds`, within which the errors are
+    likely to be alike. A run holds layers of only one kind, unless there are too many kinds for the trials.
     """
     layers = [layer for kind in kinds for layer in kind]
     length = max(math.isqrt(len(layers)), math.ceil(len(layers) * _PARTS / most_trials))

@@ -79,7 +79,7 @@ def is_quantizable(value: Value | None) -> bool:
 
 
 def is_plain_product(node: Node) -> bool:
-    """Tell whether a product takes an activation as it is, and scales neither its result nor its bias."""
+    """Tell whether a product's first input is computed and not transposed, and its alpha and beta are 1."""
     if node.domain or stored(node[0]) or node.attrs.get("transA"):
         return False
     return bool(node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1)

@@ -19,7 +19,7 @@ from flow2onnx.errors import UsageError
 # Silencing changes state of the whole process, and Keras keeps global state of its own as it loads.
 _LOCK = threading.RLock()
 _OPTIONAL_PACKAGES = ("cv2", "IPython", "jax", "matplotlib", "pandas", "scipy.signal", "sklearn")
-_skipped: set[str] = set()  # those of them that the frameworks are not to find
+_skipped: set[str] = set()  # those of them that are hidden while TensorFlow or Keras is imported
 # What TensorFlow and Keras put around the message of an error.
 _WRAPPING = re.compile(
     r"""^[ ]*(in[ ]user[ ]code|Traceback[ ]\(most[ ]recent[ ]call[ ]last\)):
@@ -62,10 +62,11 @@ def _muted_stderr() -> Iterator[None]:
 
 
 def skip_optional_packages() -> None:
-    """From now on, import TensorFlow and Keras as if the packages that they only try were not installed.
+    """From now on, import TensorFlow and Keras as if their optional packages were not installed.
 
     Those serve for plots, data sets and training, and can take half the time of the import. They can still be
-    imported afterwards, but the frameworks stay without them. So this is only for a process of our own.
+    imported afterwards, but the frameworks then go on treating them as missing. So this is for our own
+    command, and not for a user's program that calls our API.
     """
     _skipped.update(_OPTIONAL_PACKAGES)
 

@@ -16,7 +16,8 @@ from flow2onnx.runtimes.onnxruntime import open_session
 
 _TIMED_RUNS = 7
 _LEAST_SECONDS = 0.02
-_SECONDS_TO_CHOOSE = 0.5  # for times that decide which file is written; a busy machine is slow for a while
+# A timing that decides which file is written goes on this long, to outlast a burst of other load.
+_SECONDS_TO_CHOOSE = 0.5
 # A thread's CPU time leaves out other load on the machine. On Windows it ticks only every 16 ms.
 _CLOCK_OF_ONE_THREAD = time.perf_counter if sys.platform == "win32" else time.thread_time
 
@@ -24,8 +25,8 @@ _CLOCK_OF_ONE_THREAD = time.perf_counter if sys.platform == "win32" else time.th
 def latencies(child: Child, files: Sequence[Path], feed: Arrays, *, to_choose: bool = False) -> list[float]:
     """Return the milliseconds that each file takes for `feed` on one thread, as the best of several runs.
 
-    The files take turns, so that other load on the machine slows them all alike. With `to_choose`, they
-    are timed for longer.
+    The files take turns, so that other load on the machine slows them all alike. `to_choose` says that the
+    times decide which file is written, so the timing goes on for longer.
     """
     stopwatch = child.open(_Stopwatch, files, feed)
     runs = [partial(stopwatch.call, "milliseconds", index) for index in range(len(files))]

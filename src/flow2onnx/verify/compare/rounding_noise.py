@@ -30,7 +30,7 @@ from flow2onnx.verify.samples.spec import Sample
 from flow2onnx.verify.tolerances import ABSENT, spread_of
 
 Spreads = Mapping[str, Array | None]  # For each output. None if rounding changes even its shape.
-# Runs the source on a feed, with its weights changed by a size and as a seed draws it.
+# Takes a feed, a size and a seed. Runs the source with its weights changed at random by that relative size.
 RunPerturbed = Callable[[Arrays, float, int], Arrays]
 
 _INTERPOLATES = re.compile("Resize(?!Nearest)|ScaleAndTranslate|ProjectiveTransform|GridSample")
@@ -48,7 +48,8 @@ class _Neighbourhood(NamedTuple):
 class RoundingNoise:
     """Measures spreads, and keeps them for the next file or runtime that is off on the same sample.
 
-    A copy of an ONNX source is loaded once for all samples, in a child that lasts until `stack` closes.
+    If the source is an ONNX file, the copy of it whose weights are perturbed is loaded once for all samples.
+    Its child process lasts until `stack` closes.
     """
 
     def __init__(

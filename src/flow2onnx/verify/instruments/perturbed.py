@@ -43,7 +43,7 @@ class PerturbedRunner(Runner):
         super().__init__(model, optimized=False, initializers=self._weights)
 
     def run_perturbed(self, feed: Arrays, size: float, seed: int) -> Arrays:
-        """Return the outputs for weights that are changed by `size`, in the way that `seed` draws."""
+        """Return the outputs with each weight `perturbed` by `size`. Equal seeds give equal changes."""
         if (size, seed) != self._change:
             self._change, rng = (size, seed), np.random.default_rng(seed)
             for name, array in _float_weights(self._model):
