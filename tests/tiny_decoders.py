@@ -62,6 +62,7 @@ def decoder(mask=causal, rotate=rotated, embed=unchanged, layers=2, shares_keys=
             scores = mask(tf.einsum("bqhd,bkhd->bhqk", q, keys) * SIZE**-0.5, length)
             attended = tf.einsum("bhqk,bkhd->bqhd", tf.nn.softmax(scores), values)
             x = tf.tanh(x + tf.reshape(attended, [batch, length, WIDTH]) @ to_output)
+        x /= 8  # or else the model only ever repeats a token
         return {"logits": tf.matmul(x, embedding, transpose_b=True)}
 
     return whole_call

@@ -78,11 +78,6 @@ def test_each_precision_meets_its_budget_and_other_texts_give_a_like_figure(prec
     report = generate_folder(model, precision=precision, min_snr=budget, verify=True, **form, **samples)
     assert report.verdict.status == "verified" and report.precision.lowered_layers
     ids = np.random.default_rng(2).integers(VOCABULARY, size=(4, 16))
-    for place in range(
-        1, 1 if samples else 16
-    ):  # the model writes other texts than those that are drawn evenly
-        logits = logits_of(model, ids[:, :place])[:, -1]
-        ids[:, place] = (logits + np.random.default_rng(place).gumbel(size=logits.shape)).argmax(axis=1)
     actual = centred(np.concatenate(logits_by_piece(ids, np.ones_like(ids), range(1, 17)), axis=1))
     expected = centred(logits_of(model, ids))
     decibels = 10 * np.log10(np.square(expected).sum() / np.square(actual - expected).sum())

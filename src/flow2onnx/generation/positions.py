@@ -95,7 +95,12 @@ def _rows_at(b: Builder, value: Value, table: _Table, positions: Value) -> Value
     if table.limit:
         whole = b.const(table.by_length.arrays(table.limit)[0])
     else:
-        (whole,) = table.by_length.build(b, b.reduce("Max", positions) + 1)
+        length = b.reduce("Max", positions) + 1
+        if (
+            length.content is None
+        ):  # as a dim, it lets the Builder see which Expand or Reshape changes nothing
+            length.content = np.array(b.unknown_dim(), object)
+        (whole,) = table.by_length.build(b, length)
     row_shape = [typical(dim) for dim in after]
     return b.assume(b.gather(b.reshape(whole, [-1, *row_shape]), positions), [BATCH, SEQUENCE, *row_shape])
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flow2onnx.runtimes.genai import CONFIG_FILE, library
 
-# The least that the library asks of a folder before it loads the tokenizer there.
+# The library loads a tokenizer only from a folder with this file. This is the smallest that it accepts.
 LEAST_CONFIG = {CONFIG_FILE: json.dumps({"model": {"type": "decoder", "context_length": 1}}).encode()}
 
 
@@ -15,7 +15,7 @@ class Runner:
 
     def __init__(self, folder: Path) -> None:
         self._tokenizer = library().Tokenizer(str(folder))
-        self._tokenizer.update_options(add_special_tokens="true")  # or else it leaves out the start token
+        self._tokenizer.update_options(add_special_tokens="true")  # without this, it has no start token
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [[int(id) for id in self._tokenizer.encode(text)] for text in texts]

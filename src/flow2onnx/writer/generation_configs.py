@@ -7,7 +7,8 @@ from typing import Any
 from flow2onnx.source.tokenizer import Tokenizer
 from flow2onnx.writer.model_folder import CONFIG_FILES, MODEL_FILE
 
-# A cache that is updated in place is allocated for `max_length` tokens at once. A program may ask for more.
+# A cache that is updated in place is allocated for `max_length` tokens at once, so we cap that default. A
+# program can raise it up to the context length.
 _USUAL_MAX_LENGTH = 4096
 
 
@@ -38,8 +39,8 @@ def config_files(description: DecoderDescription, tokenizer: Tokenizer | None) -
 def _genai_config(description: DecoderDescription, start: int | None, ends: list[int]) -> dict[str, Any]:
     """Return the config of onnxruntime-genai, whose type "decoder" serves every family.
 
-    It insists on an end token within the vocabulary. For a model without one that is the last id, which in
-    most vocabularies is unused or rare.
+    It requires an end token within the vocabulary. If the model has none, we name the last id, which is
+    usually unused or rare.
     """
     ends = ends or [description.vocabulary_size - 1]
     inputs = ["input_ids", "attention_mask", *(["position_ids"] if description.takes_positions else [])]
@@ -78,8 +79,8 @@ def _transformers_config(
 ) -> dict[str, Any]:
     """Return the config of transformers.js.
 
-    The graph holds the architecture, so the `model_type` only chooses how the inputs are made. Those of
-    "llama" are ours, whereas for Gemma 3 the positions would start at 1.
+    The graph holds the architecture, so the `model_type` only chooses how the inputs are made. We always
+    write "llama", whose inputs are ours. For Gemma 3's own type, the library would count positions from 1.
     """
     return {
         "model_type": "llama",

@@ -18,6 +18,7 @@ FIRST_RELEASES = {
     "GatherBlockQuantized": "1.23",
     "GroupQueryAttention": "1.23",
     "MatMulNBits": "1.23",
+    "SkipSimplifiedLayerNormalization": "1.18",
 }
 
 

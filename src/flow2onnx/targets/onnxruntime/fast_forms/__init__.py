@@ -7,9 +7,11 @@ edit of the lowering. They change only float32 nodes, and only convolutions with
 
 from flow2onnx.builder import Builder
 from flow2onnx.targets.onnxruntime.fast_forms.images import declare_equal_shapes, keep_images_blocked
+from flow2onnx.targets.onnxruntime.fast_forms.steps import speed_up_step
 from flow2onnx.targets.onnxruntime.fast_forms.subsampling import fold_subsampling
 from flow2onnx.targets.onnxruntime.fast_forms.transformers import speed_up_transformers
 from flow2onnx.targets.onnxruntime.fast_forms.whole_blocks import fill_channel_blocks
+from flow2onnx.targets.onnxruntime.group_query_attention import GROUP_QUERY_ATTENTION
 
 
 def write_fast_forms(b: Builder) -> None:
@@ -17,6 +19,8 @@ def write_fast_forms(b: Builder) -> None:
     ops = {node.op for node in b.model.graph.walk()}
     if ops & {"LayerNormalization", "Softmax"}:
         speed_up_transformers(b)
+    if GROUP_QUERY_ATTENTION in ops:
+        speed_up_step(b)
     if "Conv" in ops:
         fold_subsampling(b)
         fill_channel_blocks(b)
