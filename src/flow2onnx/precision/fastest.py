@@ -69,5 +69,5 @@ def _candidate(name: str, result: Found | str, latency: float | None) -> Candida
     if isinstance(result, str):
         return Candidate(name, why_not=result)
     figures = [each.stated for each in result.outputs if not each.lack and not each.is_label]
-    missed = "it is not shown to meet the budget" if latency is None else ""
+    missed = (result.build_failure or "it is not shown to meet the budget") if latency is None else ""
     return Candidate(name, result.draft.size, latency, min(figures, default=None), missed)
