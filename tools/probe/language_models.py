@@ -21,13 +21,14 @@ import flow2onnx
 from flow2onnx.readers.frameworks import reason_of
 from tools.probe.keras_hub import catalog
 from tools.probe.keras_hub.recipes import build
-from tools.probe.keras_hub.results import FAILURES, Outcome, Result
+from tools.probe.keras_hub.results import FAILURES, Outcome, Result, result_of_error
 from tools.probe.keras_hub.weights import stir
 
 _WITHOUT_ENCODERS = {
     "Gemma3CausalLM": {"vision_encoder": None},
     "Gemma3nCausalLM": {"vision_encoder_config": None, "audio_encoder_config": None},
     "Gemma4CausalLM": {"vision_encoder": None, "audio_encoder": None},
+    "Qwen3_5CausalLM": {"vision_encoder": None},
 }
 
 
@@ -50,12 +51,8 @@ def attempt(model_class: type, options: dict[str, Any]) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         try:
             report = flow2onnx.export(model, folder, task="text-generation", **options)
-        except flow2onnx.VerificationError as error:
-            return Result(Outcome.MISMATCH, str(error))
-        except (flow2onnx.UnsupportedError, flow2onnx.ModelError, flow2onnx.UsageError) as error:
-            return Result(Outcome.REFUSED, str(error))
         except Exception as error:  # One model must not end the sweep.
-            return Result(Outcome.ERROR, reason_of(error))
+            return result_of_error(error)
     if report.verification.status != Outcome.VERIFIED:
         return Result(Outcome.NOT_VERIFIED, report.verification.reason)
     fused = sum(report.result.ops.get(op, 0) for op in ("Attention", "GroupQueryAttention"))

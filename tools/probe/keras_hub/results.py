@@ -3,6 +3,9 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+import flow2onnx
+from flow2onnx.readers.frameworks import reason_of
+
 
 class Entry(NamedTuple):
     """One model of the sweep."""
@@ -29,3 +32,12 @@ class Result(NamedTuple):
     reason: str = ""
     why_fixed_sizes: str = ""  # Why the model was refused with open dims, if it was retried with fixed ones.
     why_in_memory: str = ""  # Why KerasHub cannot save or reload the preset, if the model was used instead.
+
+
+def result_of_error(error: Exception) -> Result:
+    """Tell from the error that ended a conversion whether it is a mismatch, a refusal or our fault."""
+    if isinstance(error, flow2onnx.VerificationError):
+        return Result(Outcome.MISMATCH, str(error))
+    if isinstance(error, flow2onnx.UnsupportedError | flow2onnx.ModelError | flow2onnx.UsageError):
+        return Result(Outcome.REFUSED, str(error))
+    return Result(Outcome.ERROR, reason_of(error))

@@ -20,7 +20,7 @@ from keras_sweep.checking import compare
 from tools.probe.keras_hub import catalog
 from tools.probe.keras_hub.feeds import feed_for
 from tools.probe.keras_hub.recipes import NoRecipe, build
-from tools.probe.keras_hub.results import Entry, Outcome, Result
+from tools.probe.keras_hub.results import Entry, Outcome, Result, result_of_error
 from tools.probe.keras_hub.weights import stir
 
 
@@ -102,12 +102,8 @@ class Trial:
             if verification.status != Outcome.VERIFIED:
                 return Result(Outcome.NOT_VERIFIED, verification.reason)
             found = self._outputs_of_file(file)
-        except flow2onnx.VerificationError as error:
-            return Result(Outcome.MISMATCH, str(error))
-        except (flow2onnx.UnsupportedError, flow2onnx.ModelError, flow2onnx.UsageError) as error:
-            return Result(Outcome.REFUSED, str(error))
         except Exception as error:  # One model must not end the sweep.
-            return Result(Outcome.ERROR, reason_of(error))
+            return result_of_error(error)
         if difference := self._difference(found):
             return Result(Outcome.MISMATCH, f"it is verified, but differs from the model: {difference}")
         return Result(Outcome.VERIFIED)
