@@ -15,12 +15,19 @@ from flow2onnx.readers.preset.folder import Preset
 from flow2onnx.readers.sniffing import text_of
 
 PRESET_UTILS = "keras_hub.src.utils.preset_utils"  # the module through which KerasHub opens every preset
+# These take `get_file` from that module as they are imported. Inside the block they would keep ours for good.
+_IMPORTED_ON_USE = (
+    "keras_hub.src.utils.transformers.preset_loader",
+    "keras_hub.src.utils.timm.preset_loader",
+)
 
 
 @contextmanager
 def json_in_utf8(preset: Preset) -> Iterator[None]:
     """While the block runs, KerasHub is given a copy in UTF-8 of each JSON file that it asks for."""
     preset_utils = import_framework(PRESET_UTILS)
+    for name in _IMPORTED_ON_USE:
+        import_framework(name)
     get_file = preset_utils.get_file
     with tempfile.TemporaryDirectory(prefix="flow2onnx-") as scratch:
 
