@@ -35,7 +35,12 @@ def watch(log, patch=setattr):
     for module, name in ((os, "unlink"), (os, "remove"), (shutil, "rmtree")):
         wrap(module, name, lambda path, *_, **__: [path])
     for module in (builtins, io):
-        wrap(module, "open", lambda file, mode="r", *_, **__: [file] if "w" in mode else [])
+        wrap(module, "open", _overwritten_by_open)
+
+
+def _overwritten_by_open(file, mode="r", *_, **__):
+    """`tempfile` passes the temporary folder itself, with an opener that makes a new file in there."""
+    return [file] if "w" in mode and not os.path.isdir(file) else []
 
 
 def _holders_of(paths):
